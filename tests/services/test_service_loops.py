@@ -1,0 +1,268 @@
+"""Service across threads and loops, and when its loop goes away under it."""
+
+import asyncio
+import inspect
+import random
+import subprocess
+import sys
+import textwrap
+import threading
+
+import pytest
+
+from leakguard.service import Service, State
+
+pytestmark = pytest.mark.timeout(120)
+
+
+class Recorder(Service):
+    """Has no lasting worker unless it is given one, so that a test can abandon it without leaking."""
+
+    def __init__(self, worker=None):
+        self.worker = worker
+        self.hooks = []
+
+    async def on_start(self):
+        self.hooks.append(("on_start", asyncio.get_running_loop()))
+        if self.worker:
+            self.task = self.spawn(self.worker())
+
+    async def on_stop(self):
+        self.hooks.append(("on_stop", asyncio.get_running_loop()))
+
+
+async def forever():
+    await asyncio.Event().wait()
+
+
+async def test_stop_from_another_threads_loop_runs_on_the_services_own(in_thread):
+    async def stop():
+        return await service.stop(), service.task.done(), service.state
+
+    loop = asyncio.get_running_loop()
+    async with Recorder(forever) as service:
+        assert await in_thread(stop()) == (True, True, State.STOPPED)
+    assert service.hooks == [("on_start", loop), ("on_stop", loop)]
+
+
+async def test_error_of_on_stop_reaches_another_thread(in_thread):
+    class Broken(Service):
+        async def on_stop(self):
+            raise OSError("disk full")
+
+    async with Broken() as service:
+        with pytest.raises(OSError, match="disk full"):
+            await in_thread(service.stop())
+
+
+async def test_spawn_from_another_loop_is_refused(in_thread):
+    async def spawn():
+        service.spawn(coro)
+
+    coro = forever()
+    async with Recorder() as service:
+        with pytest.raises(RuntimeError, match="on the event loop that started the service"):
+            await in_thread(spawn())
+    assert inspect.getcoroutinestate(coro) == inspect.CORO_CLOSED
+
+
+@pytest.mark.parametrize("second", ["asyncio", "uvloop"])
+def test_restart_on_another_loop(second):
+    async def run():
+        async with service:
+            return service.task.get_loop() is asyncio.get_running_loop()
+
+    service = Recorder(forever)
+    for module in ("asyncio", second, "asyncio"):
+        with asyncio.Runner(loop_factory=pytest.importorskip(module).new_event_loop) as runner:
+            assert runner.run(run())
+    assert len({loop for _, loop in service.hooks}) == 3
+
+
+async def test_stop_after_its_loop_has_closed_runs_on_stop_here(in_thread):
+    service = Recorder()
+    await in_thread(service.start())
+    assert await asyncio.gather(service.stop(), service.stop()) == [True, False]
+    assert service.hooks[1:] == [("on_stop", asyncio.get_running_loop())]
+    assert service.state is State.STOPPED
+
+
+async def test_start_after_its_loop_has_closed_stops_it_first(in_thread):
+    service = Recorder()
+    await in_thread(service.start())
+    assert await service.start() is True
+    assert [hook for hook, _ in service.hooks] == ["on_start", "on_stop", "on_start"]
+    await service.stop()
+
+
+async def test_stop_takes_over_when_the_loop_closes_while_it_waits(in_thread, until):
+    service = Recorder()
+    loop = asyncio.new_event_loop()
+    await in_thread(asyncio.to_thread(loop.run_until_complete, service.start()))
+    stop = asyncio.create_task(service.stop())
+    await until(lambda: service.state is State.STOPPING)
+    loop.close()
+    assert await stop is True
+    assert service.hooks[1:] == [("on_stop", asyncio.get_running_loop())]
+
+
+def test_stop_on_a_paused_loop_says_so_and_completes_when_that_resumes(monkeypatch):
+    monkeypatch.setattr("leakguard.service._POLL_SECONDS", 0.001)
+    service = Recorder(forever)
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as home:
+        home.run(service.start())
+        with (
+            asyncio.Runner(loop_factory=asyncio.new_event_loop) as other,
+            pytest.raises(RuntimeError, match="neither running nor closed"),
+        ):
+            other.run(service.stop())
+        assert home.run(service.stop()) is False
+    assert service.state is State.STOPPED
+
+
+def test_runners_final_sweep_is_silent():
+    """In a process of its own, since these services are leaked on purpose."""
+    program = """
+        import asyncio, gc
+        from leakguard.samples import Scheduler
+        from leakguard.service import Service
+
+        class Slow(Service):
+            async def on_start(self):
+                self.spawn(self.work())
+
+            async def work(self):
+                try:
+                    await asyncio.Event().wait()
+                finally:
+                    await asyncio.sleep(0)
+
+            async def on_stop(self):
+                for _ in range(100):
+                    await asyncio.sleep(0)
+                print("on_stop")
+
+        class StopsItself(Slow):
+            async def work(self):
+                try:
+                    await asyncio.Event().wait()
+                finally:
+                    await self.stop()
+
+        async def forget(service):
+            await service.start()
+
+        async def leave_while_stopping(service, turns):
+            await service.start()
+            asyncio.create_task(service.stop())
+            for _ in range(turns):
+                await asyncio.sleep(0)
+
+        async def leave_while_starting(service):
+            async def on_start():
+                service.spawn(service.work())
+                await asyncio.Event().wait()
+
+            service.on_start = on_start
+            asyncio.create_task(service.start())
+
+        for service in Slow(), Scheduler():
+            asyncio.run(forget(service))
+            asyncio.run(forget(service))
+            print(asyncio.run(service.stop()), service.state.name)
+        for turns in range(3):
+            asyncio.run(leave_while_stopping(service := Slow(), turns))
+            print(service.state.name)
+        asyncio.run(leave_while_starting(service := Slow()))
+        print(service.state.name)
+        asyncio.run(forget(service := StopsItself()))
+        print(service.state.name)
+        asyncio.run(forget(Scheduler()))
+        gc.collect()
+    """
+    command = [sys.executable, "-X", "dev", "-W", "error", "-c", textwrap.dedent(program)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    # Development mode remarks on any step that a busy machine makes slow.
+    complaints = [line for line in result.stderr.splitlines() if not line.startswith("Executing <")]
+    assert (result.returncode, complaints) == (0, [])
+    assert result.stdout.splitlines() == [
+        *["on_stop", "on_stop", "True STOPPED", "True STOPPED"],
+        *["on_stop", "STOPPED"] * 3,
+        "STOPPED",
+        *["on_stop", "STOPPED"],
+    ]
+
+
+class Contested(Service):
+    """Notes every breach of "one set of workers, and hooks in turn"."""
+
+    def __init__(self):
+        self.workers = []
+        self.breaches = []
+        self.up = False
+        self.starts = self.stops = self.crashes = 0
+
+    @property
+    def alive(self):
+        return [worker for worker in self.workers if not worker.done()]
+
+    async def on_start(self):
+        if self.alive or self.up:
+            self.breaches.append("started over a live run")
+        fates = forever, forever, [forever, forever, self.crash, self.stop][self.starts % 4]
+        self.workers = [self.spawn(self.work(fate)) for fate in fates]
+        await asyncio.sleep(0)
+        self.up = True
+        self.starts += 1
+
+    async def on_stop(self):
+        if self.alive or not self.up:
+            self.breaches.append("on_stop out of turn")
+        await asyncio.sleep(0)
+        self.up = False
+        self.stops += 1
+
+    async def work(self, fate):
+        try:
+            await fate()
+        finally:
+            await asyncio.sleep(0)
+
+    async def crash(self):
+        self.crashes += 1
+        raise ValueError
+
+
+async def test_stress_across_threads(in_thread, caplog):
+    service = Contested()
+    threads = 4
+    all_done = threading.Barrier(threads, timeout=60)
+
+    async def storm(seed):
+        rng = random.Random(seed)
+        started = 0
+        for _ in range(300):
+            verb = rng.choice(["start", "stop"])
+            call = asyncio.create_task(getattr(service, verb)())
+            if rng.random() < 0.3:
+                for _ in range(rng.randrange(4)):
+                    await asyncio.sleep(0)
+                call.cancel()
+            await asyncio.wait([call])
+            started += not call.cancelled() and call.result() and verb == "start"
+        await asyncio.to_thread(all_done.wait)
+        await service.stop()
+        return started, asyncio.all_tasks() - {asyncio.current_task()}
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        results = await asyncio.gather(*(in_thread(storm(seed)) for seed in range(threads)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert (service.breaches, service.alive) == ([], [])
+    assert [left for _, left in results] == [set()] * threads
+    assert sum(started for started, _ in results) == service.starts == service.stops
+    assert service.crashes > 0
+    assert service.state in (State.STOPPED, State.FAILED)
+    assert {type(record.exc_info[1]) for record in caplog.records} <= {ValueError}
