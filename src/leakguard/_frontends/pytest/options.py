@@ -1,0 +1,64 @@
+"""Flags, ini keys and the marker. pytest loads this in every run, so it is cheap and patches nothing."""
+
+from collections.abc import Generator
+
+import pytest
+
+_LOADED = pytest.StashKey[bool]()
+_VALUES = [
+    ("scope", "SCOPE", "when leaks are judged: session (default), package, module, class or test"),
+    ("mode", "MODE", "fail (default), or warn to report leaks and change no outcome"),
+    ("grace", "SECONDS", "the longest wait for suspects to finish (default: 0.5)"),
+    ("kinds", "LIST", "what to watch: task,thread,process (default), timer, socket, native-thread"),
+    ("callers", "N", "also record N callers above the line that started each leak (default: 0)"),
+    ("exemptions", "PATH", "the exemption file (default: exemptions.toml in rootdir, if it is there)"),
+    ("json", "PATH", "write the JSON report there"),
+    ("markdown", "PATH", "append the report there as Markdown"),
+]
+_SWITCHES = {
+    "strict": "stale and expired exemptions fail the run too",
+    "probe": "apply no exemption and fail nothing; print the leak table and each exemption's status",
+    "baseline": "add exemptions for today's leaks, which then do not fail this run",
+    "prune": "delete stale exemptions, and lower each max to today's count",
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("leakguard", "leaked tasks, threads and processes (on with -p leakguard, or any of these)")
+    for name, placeholder, text in _VALUES:
+        group.addoption(f"--leakguard-{name}", metavar=placeholder, help=text)
+        parser.addini(f"leakguard_{name}", text)
+    for name, text in _SWITCHES.items():
+        group.addoption(f"--leakguard-{name}", action="store_true", default=None, help=text)
+    parser.addini("leakguard_strict", _SWITCHES["strict"], "bool", default=False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, object, object]:
+    """Watching starts before the conftest files are imported."""
+    run = _start(early_config, early_config.known_args_namespace)
+    result = yield
+    if run is not None:
+        early_config.pluginmanager.register(run, "leakguard-run")
+    return result
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "leakguard(enabled=True, scope=None, grace=None, allow=()): how leakguard treats what these tests start",
+    )
+    if (run := _start(config, config.option)) is not None:  # named in a conftest's `pytest_plugins`
+        config.pluginmanager.register(run, "leakguard-run")
+
+
+def _start(config: pytest.Config, flags: object) -> object:
+    names = [*(name for name, *_ in _VALUES), *_SWITCHES]
+    flagged = any(getattr(flags, f"leakguard_{name}", None) is not None for name in names)
+    if _LOADED in config.stash or not (flagged or config.pluginmanager.has_plugin("leakguard")):
+        return None
+    config.stash[_LOADED] = True
+    from leakguard._frontends.pytest.plugin import Run
+
+    return Run(config, flags)

@@ -1,0 +1,150 @@
+"""One guarded pytest run, from its first conftest to its verdict and its exit."""
+
+import dataclasses
+import os
+import posixpath
+from _thread import get_ident
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from leakguard._exempt.merge import merge
+from leakguard._exempt.verdict import Tally
+from leakguard._frontends import outputs
+from leakguard._frontends.abandon import Abandoned
+from leakguard._frontends.exemptions import DEFAULT_NAME, Exemptions, relative
+from leakguard._frontends.pytest import xdist
+from leakguard._frontends.pytest.machinery import is_plugins_own
+from leakguard._frontends.pytest.settings import Settings
+from leakguard._frontends.pytest.suite import Suite, with_uncollected
+from leakguard._frontends.pytest.tracker import Tracker
+from leakguard._judge import records
+from leakguard._model import InputError, Record, Verdict
+from leakguard._observe import stacks
+from leakguard._observe.ledger import Blame, Watch
+from leakguard._observe.places import module_of
+from leakguard._observe.watcher import close_watch
+from leakguard._report import github, terminal
+from leakguard._report.words import plain
+
+_MARKUP = {
+    "plain": {},
+    "bad": {"red": True, "bold": True},
+    "doubtful": {"yellow": True},
+    "good": {"green": True},
+}
+
+
+class Run:
+    def __init__(self, config: pytest.Config, flags: object) -> None:
+        root = config.rootpath
+        try:
+            self._settings = settings = Settings(config, flags)
+            path = settings.exemptions or root / DEFAULT_NAME
+            self._exemptions_name = relative(path, root)
+            required = settings.exemptions is not None and settings.action != "baseline"
+            self._exemptions = Exemptions(path, posixpath.dirname(self._exemptions_name) or ".", required=required)
+        except InputError as error:
+            raise pytest.UsageError(f"leakguard: {plain(str(error))}") from None
+        self._config = config
+        self._owns_process = _owns_process()
+        self._inbox = xdist.Inbox()
+        self._unprinted: list[terminal.Line] = []
+        self._watch = Watch(settings.kinds, root, whole_run=True, callers=settings.callers, is_machinery=is_plugins_own)
+        self._nobody = Blame(self._watch)
+        self._nobody.grace = settings.policy.grace
+        self._watcher = records.start(self._watch)
+        config.add_cleanup(lambda: close_watch(self._watch))
+        self._watcher.switch(self._nobody)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionstart(self) -> None:
+        """The tracker registers this late so that it sees each report before the session counts failures."""
+        self._suite = Suite(self._config)
+        tally = Tally(self._exemptions.entries, self._exemptions.today)
+        self._tracker = Tracker(self._watcher, self._nobody, self._settings, self._suite, tally)
+        for name, plugin in (("suite", self._suite), ("tracker", self._tracker), ("inbox", self._inbox)):
+            self._config.pluginmanager.register(plugin, f"leakguard-{name}")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
+        """Registered after the conftests and before the terminal and xdist, so it ends between the two."""
+        try:
+            return (yield)
+        finally:
+            if self._watch.open:  # not in a forked child
+                self._finish(session)
+
+    def _finish(self, session: pytest.Session) -> None:
+        config, contain = self._config, self._watcher.contain
+        judging = not config.getoption("collectonly")
+        try:
+            with contain:
+                self._tracker.end_tests()
+                if judging:
+                    records.judge_the_rest(self._watcher, self._nobody, "at the end of the run")
+        finally:
+            with contain:
+                abandoned = Abandoned(self._watcher, self._nobody.since)
+                if self._owns_process:
+                    abandoned.exit_status = lambda: int(session.exitstatus)
+        record = records.record_of(self._watch, xdist.worker_id(config))
+        record = dataclasses.replace(record, files=self._suite.files(), leaks=record.leaks if judging else ())
+        close_watch(self._watch)
+        if xdist.worker_id(config) is not None:
+            xdist.send(config, record)
+            return
+        verdict, status = self._conclude(merge([record, *self._inbox.records(record.kinds)]), judging)
+        if verdict.failed:
+            from leakguard._frontends.pytest.outcomes import show_failure
+
+            show_failure(config, verdict)
+        session.exitstatus = session.exitstatus or status
+
+    def _conclude(self, record: Record, judging: bool) -> tuple[Verdict, pytest.ExitCode]:
+        """Decide, and write what was asked for. One file that cannot be written does not cost the others."""
+        config, settings, exemptions = self._config, self._settings, self._exemptions
+        if exemptions.entries or settings.json:
+            record = with_uncollected(record, config, exemptions.entries)
+        verdict = exemptions.decide(dataclasses.replace(record, exemptions_file=self._exemptions_name), settings.rules)
+        changes: list[str] = []
+        errors = []
+        try:
+            if settings.action is not None and judging:
+                verdict, changes = exemptions.update(settings.action, verdict)
+        except InputError as error:
+            errors.append(error)
+        for path, write in ((settings.json, outputs.write_json), (settings.markdown, outputs.append_markdown)):
+            try:
+                if path is not None:
+                    write(path, verdict)
+            except InputError as error:
+                errors.append(error)
+        self._unprinted = [
+            *(terminal.Line(plain(line)) for line in changes),
+            *terminal.report(verdict, verbose=config.getoption("verbose", 0) > 0),
+            *(terminal.Line(f"leakguard: {plain(str(error))}", "bad") for error in errors),
+            *map(terminal.Line, github.annotations(verdict, config.rootpath, os.environ)),
+        ]
+        failed = pytest.ExitCode.TESTS_FAILED if verdict.failed else pytest.ExitCode.OK
+        return verdict, pytest.ExitCode.USAGE_ERROR if errors else failed
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        lines, self._unprinted = self._unprinted, []
+        if len(lines) > 1:
+            terminalreporter.write_sep("=", "leakguard")
+        for text, tone in lines:
+            terminalreporter.write_line(text, **_MARKUP[tone])
+
+    def pytest_unconfigure(self) -> None:
+        """pytest skips its summary under `--no-summary`, and after `pytest.exit` with a status of its own."""
+        if (reporter := self._config.pluginmanager.get_plugin("terminalreporter")) is not None:
+            self.pytest_terminal_summary(reporter)
+
+
+def _owns_process() -> bool:
+    """Whether the process exits with this run's status. Not so if a script or a test has called `pytest.main`."""
+    calls = {frame.f_code.co_name for frame in stacks.of_thread(get_ident()) if module_of(frame).startswith("_pytest.")}
+    return bool({"console_main", "_console_main"} & calls) and "pytest_runtestloop" not in calls

@@ -1,0 +1,107 @@
+"""Reads flags, ini keys and markers into plain values."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import pytest
+
+from leakguard._frontends import values
+from leakguard._frontends.outputs import check_target
+from leakguard._model import DEFAULT_GRACE, DEFAULT_KINDS, InputError, Rules
+
+SCOPES = ("session", "package", "module", "class", "test", "function")
+
+
+class Policy(NamedTuple):
+    """What the marker can change."""
+
+    scope: str
+    grace: float
+    enabled: bool = True
+    allow: tuple[str, ...] = ()
+
+    def of(self, node: pytest.Item | pytest.Collector) -> "Policy":
+        """This policy under the node's markers. For each keyword, the nearest marker wins."""
+        chosen: dict[str, Any] = {}
+        for marker in node.iter_markers("leakguard"):
+            where = f"{node.nodeid}: @pytest.mark.leakguard"
+            if marker.args:
+                raise InputError(f"{where} takes only the keywords {', '.join(self._fields)}")
+            for key, value in marker.kwargs.items():
+                checked = _check_marker(where, values.choice(where, key, self._fields), value)
+                if checked is not None:
+                    chosen.setdefault(key, checked)
+        return self._replace(**chosen) if chosen else self
+
+
+def _check_marker(where: str, key: str, value: object) -> object:
+    name = f"{where}({key}=...)"
+    if key == "enabled":
+        if not isinstance(value, bool):
+            raise InputError(f"{name}: {value!r} is not True or False")
+        return value
+    if value is None:
+        return None
+    if key == "scope":
+        return values.choice(name, value, SCOPES)
+    return values.seconds(name, value) if key == "grace" else values.patterns(name, value)
+
+
+class Settings:
+    def __init__(self, config: pytest.Config, flags: object) -> None:
+        self._config, self._flags = config, flags
+        actions = [action for action in ("probe", "baseline", "prune") if getattr(flags, f"leakguard_{action}")]
+        if len(actions) > 1:
+            raise InputError(" and ".join(f"--leakguard-{action}" for action in actions) + " exclude one another")
+        self.action: Literal["baseline", "prune"] | None = (
+            "baseline" if "baseline" in actions else "prune" if "prune" in actions else None
+        )
+        self.policy = Policy(
+            values.choice(*self._read("scope", "session"), SCOPES), values.seconds(*self._read("grace", DEFAULT_GRACE))
+        )
+        self.rules = Rules(
+            strict=bool(self._read("strict", False)[1]),
+            warn=values.choice(*self._read("mode", "fail"), ("fail", "warn")) == "warn",
+            probe="probe" in actions,
+        )
+        self.kinds = values.kinds(*self._read("kinds", DEFAULT_KINDS))
+        self.callers = values.whole_number(*self._read("callers", 0))
+        self.exemptions, self.json, self.markdown = map(self._path, ("exemptions", "json", "markdown"))
+        for report in filter(None, (self.json, self.markdown)):
+            check_target(report)
+
+    @property
+    def errors_tests(self) -> bool:
+        return not (self.rules.warn or self.rules.probe or self.action == "baseline")
+
+    def _read(self, name: str, default: object) -> tuple[str, object]:
+        """Where the value came from, and the value."""
+        key = f"leakguard_{name}"
+        if (value := getattr(self._flags, key)) is not None:
+            return f"--leakguard-{name}", value
+        value = self._ini(key)
+        return key, default if value == "" else value
+
+    def _ini(self, key: str) -> object:
+        """A native TOML table must match the key's declared type, but 0.5 and "0.5" should both do."""
+        toml_types: list[Any] = [] if key == "leakguard_strict" else ["float", "args"]
+        while True:
+            try:
+                return self._config.getini(key)
+            except (TypeError, ValueError) as error:
+                if not toml_types:
+                    raise InputError(f"{key}: {error}") from None
+                self._config._parser.addini(key, "", toml_types.pop(0))
+
+    def _path(self, name: str) -> Path | None:
+        """A flag's path starts from where pytest was called, and an ini key's from its file."""
+        source, value = self._read(name, None)
+        if value is None:
+            return None
+        if not value:
+            raise InputError(f"{source}: the path is empty")
+        config = self._config
+        from_ini = config.inipath.parent if config.inipath else config.rootpath
+        base = config.invocation_params.dir if source.startswith("--") else from_ini
+        return Path(os.path.abspath(base / os.path.expanduser(str(value))))

@@ -1,0 +1,172 @@
+"""Follows tests and fixtures as they run: names the blame, judges scopes as they end, and fails teardowns."""
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from leakguard._exempt.verdict import Tally
+from leakguard._frontends.pytest.scopes import Scopes
+from leakguard._frontends.pytest.settings import Policy, Settings
+from leakguard._frontends.pytest.suite import Suite
+from leakguard._judge import grace, records
+from leakguard._judge.suspects import Trial, note_stragglers
+from leakguard._model import InputError, Outcome
+from leakguard._observe.ledger import Blame, Watch
+from leakguard._observe.watcher import Watcher
+
+
+class Tracker:
+    def __init__(self, watcher: Watcher, nobody: Blame, settings: Settings, suite: Suite, tally: Tally) -> None:
+        self._watcher, self._settings, self._suite, self._tally = watcher, settings, suite, tally
+        self._watch: Watch = nobody.watch
+        self._scopes = Scopes()
+        self._policies: dict[pytest.Item, Policy] = {}  # only those that a marker changes
+        self._running = [nobody]  # then the test, then the fixtures that are being set up or torn down
+        self._item: pytest.Item | None = None
+        self._test = nobody
+        self._outcome: Outcome = "unreached"
+        self._counted = 0  # findings that the tally has seen
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        default = self._settings.policy
+        try:
+            self._policies = {item: policy for item in session.items if (policy := default.of(item)) is not default}
+        except InputError as error:
+            raise pytest.UsageError(f"leakguard: {error}") from None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if self._watch.open:
+            with self._watcher.contain:
+                self._item, self._outcome = item, "unreached"
+                self._test = self._blame(item, self._policies.get(item, self._settings.policy))
+                self._running[1:] = [self._test]
+                self._watcher.switch(self._test)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        blame = None
+        if self._item is not None and self._watch.open:
+            with self._watcher.contain:
+                blame = self._enter_fixture(fixturedef, request, self._item)
+        if blame is None:
+            return (yield)
+        try:
+            return (yield)
+        except BaseException as error:
+            if blame.shared is not None and not isinstance(error, pytest.skip.Exception):
+                blame.failed = True
+            raise
+        finally:
+            self._leave(blame)
+            # A teardown has no opening hook. Finalizers run last to first, so this one opens it.
+            fixturedef.addfinalizer(lambda: self._enter(blame))
+
+    def _enter_fixture(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest, item: pytest.Item
+    ) -> Blame | None:
+        if request.scope == "function":
+            if getattr(fixturedef.func, "__module__", None) in ("pytest_asyncio.plugin", "_pytest.python"):
+                return None  # a loop or a parameter, on every test: it starts nothing of the user's
+            blame = self._test.for_fixture(fixturedef.argname)
+            fixturedef.addfinalizer(lambda: self._leave(blame))
+        else:
+            # Its own node's markers, not those of whichever test happened to ask first.
+            policy = self._settings.policy.of(request.node)
+            blame = self._blame(item, policy)
+            blame.fixture = fixturedef.argname
+            blame.shared = f"{request.node.nodeid}::{fixturedef.argname}[{getattr(request, 'param_index', 0)}]"
+            fixturedef.addfinalizer(lambda: self._end_fixture(blame, policy.scope))
+        self._enter(blame)
+        return blame
+
+    def _end_fixture(self, blame: Blame, scope: str) -> None:
+        self._leave(blame)
+        blame.ended = True
+        if self._item is not None:
+            self._scopes.add(blame, scope, self._item)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None]:
+        __tracebackhide__ = True
+        try:
+            return (yield)
+        finally:
+            if item is self._item and self._watch.open:
+                with self._watcher.contain:
+                    self._end_test(item, nextitem)
+
+    def _end_test(self, item: pytest.Item, next_item: pytest.Item | None) -> None:
+        watcher, test = self._watcher, self._test
+        watcher.take_census(watcher.lineage.ambient)
+        self._scopes.add(test, self._policies.get(item, self._settings.policy).scope, item)
+        due = self._scopes.ended(item, next_item)
+        if test not in due:
+            note_stragglers(watcher, test)
+        for when in sorted(set(due.values())):
+            blames = {blame for blame in due if due[blame] == when}
+            since = min(blame.since for blame in blames)
+            grace.judge(Trial(watcher, when, since, lambda blame, blames=blames: blame.lead in blames))  # type: ignore[misc]
+        test.ended = True
+        self.end_tests()
+
+    def end_tests(self) -> None:
+        del self._running[1:]
+        self._watcher.switch(self._running[0])
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Here, not in `makereport`: the outcome is final, and a plugin that reruns failures has had its say."""
+        item = self._item
+        if item is None or report.nodeid != item.nodeid or not self._watch.open:
+            return
+        if report.outcome not in ("passed", "skipped"):
+            self._test.failed, self._outcome = True, "failed"
+        elif self._outcome != "failed":
+            xfailed = report.skipped and hasattr(report, "wasxfail")
+            self._test.failed |= xfailed
+            if report.when == "call" and (report.passed or xfailed):
+                self._outcome = "passed"
+            elif report.skipped and self._outcome == "unreached":
+                self._outcome = "skipped"
+        if report.when == "teardown":
+            self._suite.outcomes[item] = self._outcome
+            if len(self._watch.findings) > self._counted and self._settings.errors_tests:
+                with self._watcher.contain:
+                    self._fail_for_leaks(report)
+
+    def _fail_for_leaks(self, report: pytest.TestReport) -> None:
+        from leakguard._report.terminal import error_text
+
+        findings = sorted(self._watch.findings[self._counted :], key=lambda finding: finding.serial)
+        self._counted += len(findings)
+        errors = []
+        for finding, leak in zip(findings, records.leaks_of(findings), strict=True):
+            _, exempt = self._tally.count(leak)
+            if not exempt and finding.blame.lead is self._test and not leak.after_failure:
+                finding.fields["errored"] = True
+                errors.append(leak)
+        if errors:
+            report.outcome, report.longrepr = "failed", error_text(errors, self._watch.places.sources)
+
+    def _blame(self, item: pytest.Item, policy: Policy) -> Blame:
+        blame = Blame(self._watch)
+        blame.test, blame.test_file = item.nodeid, self._suite.name_of(item.path)
+        blame.grace, blame.allow, blame.enabled = policy.grace, policy.allow, policy.enabled
+        return blame
+
+    def _enter(self, blame: Blame) -> None:
+        if self._watch.open:
+            with self._watcher.contain:
+                self._running.append(blame)
+                self._watcher.switch(blame)
+
+    def _leave(self, blame: Blame) -> None:
+        if self._watch.open and blame in self._running:
+            with self._watcher.contain:
+                self._running.remove(blame)
+                self._watcher.switch(self._running[-1])

@@ -1,0 +1,118 @@
+"""The wait in which suspects may finish on their own.
+
+Loops are turned one iteration at a time, with real sleeps between. That needs no task and no timer,
+so tests cannot see it and a frozen clock cannot stall it.
+"""
+
+import gc
+import sys
+import types
+from _thread import get_ident
+from collections.abc import Generator, Iterator, Sequence
+
+from leakguard._judge.quiet import has_ready_callbacks, is_quiet
+from leakguard._judge.suspects import Suspect, Trial, acquit, convict
+from leakguard._observe.lineage import running_loop
+from leakguard._observe.loops import Loop, is_idle
+from leakguard._observe.originals import Real
+
+PAUSE = 0.001
+_BURST = 20  # turns between two looks, and all that a grace of 0 allows: enough for a cancellation to unwind
+
+
+def judge(trial: Trial) -> None:
+    """Wait out the grace on this thread, and convict the survivors."""
+    suspects = trial.suspects()
+    if not suspects:
+        return
+    watcher, blocked = trial.watcher, running_loop()
+    if blocked is not None:  # we are inside it, so neither it nor any other loop can turn here
+        convict([each for each in suspects if each.kind.loop_of(each.origin, each.thing) is blocked], trial.when)
+        loops = []
+    else:
+        loops = watcher.loops.idle() if trial.loop is None else [trial.loop]
+    acting = watcher.lineage.acting
+    outer = acting.get(get_ident())
+    # Otherwise what a suspect's callbacks start would be blamed on the fixture that is closing the loop.
+    acting[get_ident()] = suspects[0].origin.tag or ()
+    try:
+        for _ in _steps(trial, suspects, loops):
+            loops[:] = [loop for loop in loops if turn(loop)]
+    finally:
+        del acting[get_ident()]
+        if outer is not None:
+            acting[get_ident()] = outer
+
+
+async def judge_async(trial: Trial) -> None:
+    """The same from inside a running loop, which turns whenever we yield to it."""
+    if suspects := trial.suspects():
+        loop = running_loop()
+        for _ in _steps(trial, suspects, None if loop is None else [loop]):
+            await checkpoint()
+
+
+@types.coroutine
+def _bare_yield() -> Generator[None, None, None]:
+    yield
+
+
+async def checkpoint() -> None:
+    """Let the loop turn once. Not `asyncio.sleep(0)`, which tests mock."""
+    if running_loop() is None and "trio" in sys.modules:
+        await sys.modules["trio"].lowlevel.checkpoint()
+    else:
+        await _bare_yield()
+
+
+def turn(loop: Loop) -> bool:
+    """Run one iteration of an idle loop. False if it cannot be run."""
+    if not is_idle(loop):
+        return False
+    try:
+        loop.stop()
+        loop.run_forever()
+    except SystemExit:
+        pass  # a suspect ended by raising it, which is noted like any other exception
+    except Exception:  # a loop that is only partly real, as tests of loops make
+        return False
+    return True
+
+
+def _steps(trial: Trial, suspects: list[Suspect], loops: Sequence[Loop] | None) -> Iterator[None]:
+    """The grace itself. It yields whenever the loops should turn; `loops` is None under trio, which is opaque."""
+    start = Real.clock()
+    if any(_is_open_pools_worker(suspect) for suspect in suspects):
+        gc.collect()  # a pool that is garbage dismisses its workers
+    while suspects:
+        ready: list[bool | None] = []
+        for _ in range(_BURST):
+            yield
+            ready = [None] if loops is None else [has_ready_callbacks(loop) for loop in loops]
+            if all(each is False for each in ready):
+                break
+        elapsed = Real.clock() - start
+        left = max(suspect.blame.grace for suspect in suspects) - elapsed
+        # Looked at before the suspects are: if all is quiet now, none of them can end after being listed.
+        quiet = loops is not None and left > 0 and is_quiet(trial.watcher, loops, left)
+
+        earlier, suspects = suspects, trial.suspects()  # listed anew, since suspects start successors
+        if not suspects:
+            yield  # one may be about to, from a callback or from a thread that has just ended
+            suspects = trial.suspects()
+        still = {id(suspect.origin) for suspect in suspects}
+        acquit(suspect for suspect in earlier if id(suspect.origin) not in still)
+
+        if quiet and all(suspect.kind.foreseeable and suspect.blame.grace <= elapsed + left for suspect in suspects):
+            convict(suspects, trial.when)
+            return
+        convict([suspect for suspect in suspects if suspect.blame.grace <= elapsed], trial.when)
+        suspects = [suspect for suspect in suspects if suspect.blame.grace > elapsed]
+        if suspects and not any(ready):
+            Real.sleep(PAUSE)
+
+
+def _is_open_pools_worker(suspect: Suspect) -> bool:
+    pool = getattr(suspect.origin.detail, "pool", None)
+    executor = pool and pool.executor()
+    return executor is not None and not getattr(executor, "_shutdown", False)

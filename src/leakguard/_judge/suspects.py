@@ -1,0 +1,127 @@
+"""Lists what is due to be judged, and turns the survivors into findings."""
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from leakguard._judge.cycles import tasks_in_cycles
+from leakguard._model import Passing, Raised
+from leakguard._observe import names
+from leakguard._observe.kinds.base import Kind, Sighting
+from leakguard._observe.ledger import Blame, Finding, Origin, Watch
+from leakguard._observe.loops import Loop
+from leakguard._observe.places import Place
+from leakguard._observe.watcher import Watcher
+
+# Loops close on any thread, so two trials can reach the same suspect at once.
+_convicting = threading.RLock()
+
+
+class Suspect(NamedTuple):
+    kind: Kind
+    origin: Origin
+    thing: Any
+    blame: Blame
+
+
+class Trial(NamedTuple):
+    """What is being judged: things newer than `since` whose blame is due, and only those on `loop` if it is given."""
+
+    watcher: Watcher
+    when: str
+    since: int
+    is_due: Callable[[Blame], bool]
+    loop: Loop | None = None
+
+    def suspects(self) -> list[Suspect]:
+        found = []
+        for kind in self.watcher.kinds:
+            if not kind.table.origins:
+                continue
+            for origin in kind.table.since(self.since):
+                thing = origin()
+                if not origin.tag or thing is None:
+                    continue
+                if self.loop is not None and kind.loop_of(origin, thing) is not self.loop:
+                    continue
+                for blame in origin.tag:
+                    watch = blame.watch
+                    if watch.open and kind.name in watch.kinds and self.is_due(blame) and kind.is_live(origin, thing):
+                        found.append(Suspect(kind, origin, thing, blame))
+        return found
+
+
+def convict(suspects: list[Suspect], when: str) -> None:
+    cyclic = tasks_in_cycles([suspect.thing for suspect in suspects if suspect.kind.name == "task"])
+    with _convicting:
+        for kind, origin, thing, blame in suspects:
+            if blame not in (origin.tag or ()) or (sighting := kind.describe(origin, thing)) is None:
+                continue
+            if kind.name == "thread" and not kind.is_live(origin, thing):
+                continue  # it ended while we were describing it
+            fields = leak_fields(kind.name, sighting, origin, blame.watch)
+            fields["judged"], fields["in_cycle"] = when, id(thing) in cyclic
+            blame.watch.findings.append(Finding(blame, origin.serial, origin.parent, fields))
+            blame.lead.reported = True
+            for reported in filter(None, (origin, sighting.stands_for)):
+                # Without this watch's blame, neither it nor its later descendants are reported again.
+                reported.tag = reported.tag and tuple(each for each in reported.tag if each.watch is not blame.watch)
+
+
+def leak_fields(kind: str, sighting: Sighting, origin: Origin | None, watch: Watch) -> dict[str, Any]:
+    """The fields of a `Leak` that do not depend on its blame."""
+    frame = watch.places.frame
+    stack = tuple(frame(place) for place in sighting.stack if place.code.co_name not in _COMPREHENSIONS)
+    top = next((place for place in reversed(sighting.stack) if place.is_users), None)
+    site = None if origin is None or origin.code is None else Place(origin.code, origin.offset, origin.module)
+    return {
+        "kind": kind,
+        "name": sighting.name,
+        "function": sighting.target.function,
+        "generic": sighting.target.generic,
+        "created_by": site and frame(site),
+        "callers": tuple(map(frame, origin.callers[: watch.callers])) if origin else (),
+        "stack": stack,
+        "top_function": top and frame(top).function,
+        "waiting_on": sighting.waiting_on,
+        "likely_fix": sighting.likely_fix,
+        "daemon": sighting.daemon,
+        "pid": sighting.pid,
+        "cancelled": sighting.cancelled,
+    }
+
+
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")  # only Python 3.11 gives them frames
+
+
+def _sort_of(suspect: Suspect) -> Passing:
+    kind, origin, thing, _ = suspect
+    creator = None if origin.code is None else Place(origin.code, origin.offset, origin.module).function
+    return Passing(kind.name, kind.target(origin, thing).function, creator)
+
+
+def acquit(suspects: Iterable[Suspect]) -> None:
+    """Note how suspects ended during the grace."""
+    for suspect in suspects:
+        future, watch = suspect.kind.future_of(suspect.thing), suspect.blame.watch
+        if future is not None and (not future.done() or future.cancelled()):
+            continue
+        sort = _sort_of(suspect)
+        watch.passing.add(sort)
+        if future is not None and (error := future.exception()) is not None:
+            watch.raised.add(Raised(sort.function, suspect.blame.test, _describe_error(error)))
+
+
+def _describe_error(error: BaseException) -> str:
+    """Not `str(error)`, which is the user's code."""
+    args = vars(BaseException)["args"].__get__(error)
+    text = ", ".join(str(arg) for arg in args if type(arg) in (str, int, float))
+    name = names.class_name(type(error)).removeprefix("builtins.")
+    return f"{name}: {text[:200]}" if text else name
+
+
+def note_stragglers(watcher: Watcher, lead: Blame) -> None:
+    """Remember what has outlived this test, to count those that end before they are judged."""
+    for suspect in Trial(watcher, "", lead.since, lambda blame: blame.lead is lead).suspects():
+        if suspect.kind.name != "thread" or suspect.kind is not watcher.threads or suspect.origin.detail.pool is None:
+            lead.watch.stragglers[suspect.origin.serial] = _sort_of(suspect)

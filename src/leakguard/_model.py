@@ -1,0 +1,170 @@
+"""The frozen facts that pass from one layer to the next. Nothing here refers to a live object."""
+
+import datetime
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+DEFAULT_KINDS = ("task", "thread", "process")
+KINDS = (*DEFAULT_KINDS, "timer", "socket", "native-thread")
+DEFAULT_GRACE = 0.5
+
+Outcome = Literal["unreached", "skipped", "passed", "failed"]
+Collected = Literal["no", "part", "skipped", "whole", "failed"]
+Status = Literal["expired", "over", "live", "kept", "unjudged", "stale"]
+
+
+class InputError(ValueError):
+    """A file or value from the user is unusable. The message names it and the cause."""
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """A line of code. Files under the project's root are relative to it."""
+
+    function: str
+    file: str
+    line: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Leak:
+    """One task, thread or process that nobody stopped. The fields are those of the JSON report."""
+
+    kind: str
+    name: str | None = None
+    function: str
+    test: str | None = None
+    fixture: str | None = None
+    package: str | None = None
+    worker: str | None = None
+    created_by: Frame | None = None
+    stack: tuple[Frame, ...] = ()
+    waiting_on: str | None = None
+    exempt: bool = False
+    exemption: int | None = None
+    after_failure: bool = False
+    daemon: bool | None = None
+    pid: int | None = None
+    top_function: str | None = None
+    generic: bool = False
+    test_file: str | None = None
+    shared: str | None = None
+    sequence: int = 0
+    judged: str | None = None
+    allowed: bool = False
+    errored: bool = False
+    callers: tuple[Frame, ...] = ()
+    parent: str | None = None
+    cancelled: bool = False
+    in_cycle: bool = False
+    likely_fix: str | None = None
+
+    @property
+    def _creator(self) -> str | None:
+        return self.created_by.function if self.created_by else None
+
+
+class Passing(NamedTuple):
+    """A sort of thing of which some instance outlived its test, and then ended before it was judged."""
+
+    kind: str
+    function: str
+    created_by: str | None
+
+
+class Raised(NamedTuple):
+    """A suspect that ended by raising during the grace."""
+
+    function: str
+    test: str | None
+    error: str
+
+
+class TestFile(NamedTuple):
+    """How much of a test file was collected, and how each of its tests went, in collection order."""
+
+    collected: Collected
+    tests: Mapping[str, Outcome]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """All that one process, or several merged, found out."""
+
+    leaks: tuple[Leak, ...] = ()
+    kinds: frozenset[str] = frozenset(DEFAULT_KINDS)
+    files: Mapping[str, TestFile] = field(default_factory=dict)
+    suite: frozenset[str] = frozenset()  # the files that a plain `pytest` would select
+    searched: frozenset[str] = frozenset()  # the paths under which `files` lacks no test file
+    crashed: bool = False
+    stragglers: int = 0
+    passing: frozenset[Passing] = frozenset()
+    raised: frozenset[Raised] = frozenset()
+    faults: frozenset[str] = frozenset()  # tracebacks of leakguard's own bugs
+    sources: Mapping[str, str] = field(default_factory=dict)  # "file:line" to its text
+    exemptions_file: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """One exemption. Its `paths` are relative to the project's root."""
+
+    matchers: Mapping[str, str | bool]
+    reason: str
+    issue: str | None = None
+    max: int | None = None
+    paths: tuple[str, ...] = ()
+    expires: datetime.date | None = None
+    keep: bool = False
+
+    @property
+    def title(self) -> str:
+        """Its matchers in a few words."""
+        named = ((key, value) for key, value in self.matchers.items() if key not in ("kind", "daemon"))
+        return ", ".join(str(value) if key == "function" else f"{key} {value}" for key, value in named)
+
+
+class Standing(NamedTuple):
+    """What a run showed about one entry."""
+
+    number: int  # counted from 1, as people do
+    entry: Entry
+    matched: int
+    status: Status
+    doubt: str | None  # why this run cannot vouch for the count
+
+
+class Rules(NamedTuple):
+    """How findings turn into an exit status."""
+
+    strict: bool = False
+    warn: bool = False
+    probe: bool = False
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A record judged against the exemptions."""
+
+    record: Record
+    standings: tuple[Standing, ...]
+    rules: Rules
+    near_misses: Mapping[str, str]  # a leaked function to a sentence on the entry that almost matched it
+
+    @property
+    def offending(self) -> list[Leak]:
+        return [leak for leak in self.record.leaks if not leak.exempt]
+
+    @property
+    def outdated(self) -> list[Standing]:
+        return [standing for standing in self.standings if standing.status in ("stale", "expired")]
+
+    @property
+    def enforced(self) -> bool:
+        return not (self.rules.warn or self.rules.probe)
+
+    @property
+    def failed(self) -> bool:
+        broken = bool(self.offending or (self.rules.strict and self.outdated))
+        return bool(self.record.faults) or (self.enforced and broken)

@@ -1,0 +1,1 @@
+"""Step 1: note who started what, holding only weak references."""

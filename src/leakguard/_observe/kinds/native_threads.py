@@ -1,0 +1,43 @@
+"""Threads that the `threading` module did not start, such as an extension module's."""
+
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+import psutil
+
+from leakguard._observe import names
+from leakguard._observe.kinds.base import Kind, Sighting
+from leakguard._observe.kinds.census import Census
+from leakguard._observe.ledger import Origin, Table, Tag
+from leakguard._observe.lineage import Lineage
+from leakguard._observe.loops import Loops
+from leakguard._observe.patches import Patches
+
+TARGET = names.Target("<native thread>", True)
+
+
+def present() -> set[Hashable]:
+    system = {thread.id for thread in psutil.Process().threads()}
+    return system - {each.native_id for each in threading.enumerate() if type(each).__name__ != "_DummyThread"}
+
+
+class NativeThreads(Kind):
+    name = "native-thread"
+    foreseeable = False
+
+    def __init__(self, patches: Patches, lineage: Lineage, loops: Loops) -> None:
+        self.table = Table()
+        self._census = Census(self.table, present())
+
+    def census(self, tag: Tag) -> None:
+        self._census.update(present(), tag)
+
+    def is_live(self, origin: Origin, thing: Any) -> bool:
+        return thing.key in present()
+
+    def target(self, origin: Origin, thing: Any) -> names.Target:
+        return TARGET
+
+    def describe(self, origin: Origin, thing: Any) -> Sighting:
+        return Sighting(TARGET, f"thread {thing.key}")

@@ -1,0 +1,143 @@
+"""What is remembered about each thing that starts: where, and who answers for it."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from leakguard._model import DEFAULT_GRACE, Passing, Raised
+from leakguard._observe.places import Place, Places
+
+next_serial = itertools.count(1).__next__
+
+
+class Watch:
+    """One front end's interest in what starts: a pytest run, a program or a block."""
+
+    def __init__(
+        self,
+        kinds: frozenset[str],
+        root: Path,
+        *,
+        whole_run: bool,
+        callers: int = 0,
+        is_machinery: Callable[[FrameType], bool] | None = None,
+    ) -> None:
+        self.kinds = kinds
+        self.places = Places(root)
+        self.whole_run = whole_run
+        self.callers = callers
+        self.is_machinery = is_machinery
+        self.open = True
+        self.findings: list[Finding] = []
+        self.stragglers: dict[int, Passing] = {}  # by serial
+        self.passing: set[Passing] = set()
+        self.raised: set[Raised] = set()
+        self.faults: set[str] = set()
+
+
+class Blame:
+    """A test, a fixture, a block or nobody, as one watch sees it.
+
+    A test and its function-scoped fixtures are judged together; `lead` is the one that speaks for them.
+    """
+
+    test: str | None = None
+    test_file: str | None = None
+    fixture: str | None = None
+    shared: str | None = None  # names one instance of a wider fixture, the same on every worker
+    grace = DEFAULT_GRACE
+    allow: tuple[str, ...] = ()
+    enabled = True
+    failed = False
+    ended = False
+    reported = False
+    _lead: "Blame | None" = None
+
+    def __init__(self, watch: Watch) -> None:
+        self.watch = watch
+        self.since = next_serial()
+
+    @property
+    def lead(self) -> "Blame":
+        return self._lead or self
+
+    def for_fixture(self, name: str) -> "Blame":
+        blame = Blame(self.watch)
+        vars(blame).update(vars(self), fixture=name, _lead=self.lead)
+        return blame
+
+
+Tag = tuple[Blame, ...]
+"""Everyone who answers for a thing: at most one blame per watch. Reporting it removes that blame."""
+
+
+class Origin(weakref.ref[Any]):
+    """A weak reference to something that started, with the little that we note at that moment."""
+
+    __slots__ = ("__dict__", "code", "module", "offset", "parent", "serial", "tag")
+
+    code: CodeType | None
+    module: str
+    offset: int
+    parent: int  # the serial of the task or thread that started it, or 0
+    serial: int
+    tag: Tag | None  # None marks machinery: never a leak, and what it starts is not its own
+
+    # Rarely set, so they cost nothing per task.
+    callers: tuple[Place, ...] = ()
+    detail: Any = None
+    root = False  # the task that a runner was asked to run
+    silent = False  # asyncio would not have logged its destruction
+
+    def copy_site(self, other: "Origin") -> None:
+        self.code, self.offset, self.module = other.code, other.offset, other.module
+        if other.callers:
+            self.callers = other.callers
+
+
+class Finding(NamedTuple):
+    """A leak whose blamed test may not have finished yet."""
+
+    blame: Blame
+    serial: int
+    parent: int
+    fields: dict[str, Any]
+
+
+class Table:
+    """The origins of one kind, oldest first. Dead ones are dropped in batches, so memory stays flat."""
+
+    def __init__(self) -> None:
+        self.origins: dict[Any, Origin] = {}
+        self.limit = 256
+
+    def add(self, key: object, origin: Origin) -> None:
+        self.origins.pop(key, None)  # a reused key must move to the end
+        self.origins[key] = origin
+        if len(self.origins) > self.limit:
+            self.shrink()
+
+    def of(self, thing: object) -> Origin | None:
+        origin = self.origins.get(id(thing))
+        return origin if origin is not None and origin() is thing else None
+
+    def since(self, serial: int) -> list[Origin]:
+        """The origins newer than `serial` whose referents exist, at a cost that ignores older ones."""
+        most = next_serial() - serial
+        while True:
+            try:
+                newest = list(itertools.islice(reversed(self.origins.values()), most))
+            except RuntimeError:  # another thread added one meanwhile
+                continue
+            return [origin for origin in reversed(newest) if origin() is not None and origin.serial > serial]
+
+    def shrink(self) -> None:
+        origins = self.origins
+        for key in [key for key, origin in origins.copy().items() if origin() is None]:
+            removed = origins.pop(key, None)
+            if removed is not None and removed() is not None:  # another thread has reused the key
+                origins[key] = removed
+        self.limit = 3 * len(origins) + 256

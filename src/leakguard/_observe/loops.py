@@ -1,0 +1,135 @@
+"""Knows every open event loop, and tells the judge just before one is swept or closed."""
+
+import asyncio
+import sys
+import weakref
+from _thread import get_ident
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from leakguard._observe.ledger import Blame, Origin, next_serial
+from leakguard._observe.lineage import Lineage
+from leakguard._observe.patches import Function, Patches
+
+Loop = asyncio.AbstractEventLoop
+
+
+class Judge(Protocol):
+    """What the layer above does at the moments when evidence is about to vanish."""
+
+    def sweep(self, loop: Loop, cancel_all: Callable[[], object]) -> None: ...
+    def closing(self, loop: Loop) -> None: ...
+    def collected(self, origin: Origin, task: asyncio.Task[Any]) -> None: ...
+
+
+class OpenLoop(weakref.ref[Loop]):
+    __slots__ = ("lead", "since", "thread")
+
+    lead: Blame | None  # who made it
+    since: int  # no task on it has an older serial
+    thread: int  # the thread that last drove it
+
+
+class Loops:
+    def __init__(self, patches: Patches, lineage: Lineage, judge: Judge) -> None:
+        self.closed: weakref.WeakSet[Loop] = weakref.WeakSet()
+        self._open: dict[int, OpenLoop] = {}
+        self._patches, self._lineage, self._judge = patches, lineage, judge
+        self._classes: list[type] = [asyncio.BaseEventLoop]
+        self._class_hooks: list[Callable[[type], None]] = []
+        self._aiohttp_patched = False
+
+        self.each_class(lambda cls: patches.before(cls, "__init__", self._made))
+        self.each_class(lambda cls: patches.before(cls, "close", self._closing))
+        # These close the loop's self-pipe before they call their base, after which it cannot be turned.
+        patches.before(asyncio.selector_events.BaseSelectorEventLoop, "close", self._closing)
+        if sys.platform == "win32":
+            patches.before(asyncio.proactor_events.BaseProactorEventLoop, "close", self._closing)
+        patches.each_subclass(Loop, self._class_defined)
+        patches.wrap(asyncio.runners, "_cancel_all_tasks", self._guard_runner)
+
+    def each_class(self, hook: Callable[[type], None]) -> None:
+        """Call `hook` with asyncio's loop class, and with uvloop's once that is imported."""
+        self._class_hooks.append(hook)
+        for cls in self._classes:
+            hook(cls)
+
+    def since(self, loop: Loop) -> int:
+        known = self._open.get(id(loop))
+        return known.since if known is not None and known() is loop else 0
+
+    def driven(self, loop: Loop) -> None:
+        """This thread has put a task on `loop` from outside, as it does before running it."""
+        known = self._open.get(id(loop))
+        if known is None or known() is not loop:
+            known = self._made(loop)
+            known.since = 0
+        known.thread = get_ident()
+        if not self._aiohttp_patched and hasattr(web := sys.modules.get("aiohttp.web"), "_cancel_tasks"):
+            self._aiohttp_patched = True
+            self._patches.wrap(web, "_cancel_tasks", self._guard_aiohttp)
+
+    def any_shared(self, lead: Blame) -> bool:
+        """Whether a loop that `lead` did not make is open."""
+        return bool(self._open) and any(known.lead is not lead and known() for known in list(self._open.values()))
+
+    def idle(self) -> list[Loop]:
+        """The open loops that are not running, and that no other live thread may be about to run."""
+        others = sys._current_frames().keys() - {get_ident()}
+        loops = []
+        for key, known in self._open.copy().items():
+            if (loop := known()) is None:
+                self._open.pop(key, None)
+            elif known.thread not in others and is_idle(loop):
+                loops.append(loop)
+        return loops
+
+    def _class_defined(self, cls: type) -> None:
+        if cls.__module__ in ("uvloop", "winloop"):
+            self._classes.append(cls)
+            for hook in self._class_hooks:
+                hook(cls)
+
+    def _made(self, loop: Loop) -> OpenLoop:
+        known = self._open[id(loop)] = OpenLoop(loop)
+        ambient = self._lineage.ambient
+        known.lead, known.since, known.thread = ambient[0].lead if ambient else None, next_serial(), get_ident()
+        return known
+
+    def _closing(self, loop: Loop) -> None:
+        known = self._open.get(id(loop))
+        if known is not None and known() is None and loop not in self.closed:
+            del self._open[id(loop)]  # the collector is closing it, and will tell us of its tasks
+        elif loop not in self.closed and is_idle(loop):
+            self.closed.add(loop)
+            self._judge.closing(loop)
+            self._open.pop(id(loop), None)
+
+    def _guard_runner(self, original: Function) -> Function:
+        def cancel_all_tasks(loop: Loop) -> None:
+            __tracebackhide__ = True
+            if self._patches.active and is_idle(loop):
+                self._judge.sweep(loop, lambda: original(loop))
+            else:
+                original(loop)
+
+        return cancel_all_tasks
+
+    def _guard_aiohttp(self, original: Function) -> Function:
+        """`aiohttp.web.run_app` has a sweep of its own. Older versions stop the app itself with the same function."""
+
+        def cancel_tasks(tasks: set[asyncio.Task[Any]], loop: Loop) -> None:
+            origins = map(self._lineage.tasks.of, tasks)
+            if self._patches.active and not any(origin and origin.module == "aiohttp.web" for origin in origins):
+                self._judge.sweep(loop, lambda: original(asyncio.all_tasks(loop), loop))
+            else:
+                original(tasks, loop)
+
+        return cancel_tasks
+
+
+def is_idle(loop: Loop) -> bool:
+    try:
+        return not (loop.is_running() or loop.is_closed())
+    except AttributeError:  # its constructor failed
+        return False

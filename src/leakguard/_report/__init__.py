@@ -1,0 +1,1 @@
+"""Step 4: render a verdict. Nothing here decides anything."""
