@@ -7,10 +7,11 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 
 import pytest
 
-from leakguard.service import Service, State
+from leakguard.service import Service, State, _Lifecycle
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -233,7 +234,12 @@ class Contested(Service):
         raise ValueError
 
 
-async def test_stress_across_threads(in_thread, caplog):
+async def test_stress_across_threads(in_thread, caplog, monkeypatch):
+    def late_swap(*arguments, swap=_Lifecycle._swap):
+        time.sleep(1e-5)  # hands over to another thread between deciding and swapping, where a race would be
+        return swap(*arguments)
+
+    monkeypatch.setattr(_Lifecycle, "_swap", late_swap)
     service = Contested()
     threads = 4
     all_done = threading.Barrier(threads, timeout=60)
