@@ -39,7 +39,7 @@ class PartitionManager(Service):
 
     async def on_start(self) -> None:
         self.spawn(self._clean_root(), name="root cleaner")
-        self.spawn(self._clean_expired_applications(), name="expired-application cleaner")
+        self.spawn(self._clean_expired(), name="expired-application cleaner")
 
     @property
     def queues(self) -> dict[str, str]:
@@ -95,7 +95,7 @@ class PartitionManager(Service):
             await asyncio.sleep(self._queue_interval)
             self.remove_empty_queues()
 
-    async def _clean_expired_applications(self) -> None:
+    async def _clean_expired(self) -> None:
         while True:
             await asyncio.sleep(self._application_interval)
             self.remove_expired_applications()
