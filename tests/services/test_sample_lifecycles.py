@@ -17,6 +17,7 @@ from leakguard.samples import (
     UserGroupCache,
 )
 from leakguard.service import State
+from leakguard.testing import check_service
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -94,6 +95,29 @@ async def test_thousand_restarts_leave_nothing(factory, exercise, workers):
             if restart % 100 == 0:
                 await exercise(service)
         assert (service.state, asyncio.all_tasks()) == (State.STOPPED, tasks)
+
+
+@each_sample
+async def test_passes_check_service(factory, exercise, workers):
+    starts = []
+
+    async def counted(service):
+        await exercise(service)
+        starts.append(service.state)
+
+    await check_service(factory, exercise=counted)
+    assert set(starts) == {State.RUNNING}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+async def test_passes_check_service_with_its_defaults(name):
+    def factory():
+        made.append(EventPublisher(EventSystem(), discard) if name == "EventPublisher" else getattr(samples, name)())
+        return made[-1]
+
+    made = []
+    await check_service(factory)
+    assert {service.state for service in made} == {State.STOPPED}
 
 
 @each_sample
