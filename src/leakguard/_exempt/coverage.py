@@ -33,7 +33,9 @@ class Coverage:
         if entry.paths:
             files = {name: file for name, file in record.files.items() if covers(entry, name)}
         else:
-            files = {name: file for name, file in record.files.items() if name in record.suite or file.collected != "no"}
+            files = {
+                name: file for name, file in record.files.items() if name in record.suite or file.collected != "no"
+            }
         for name, file in files.items():
             if file.collected in _GAPS:
                 return f"{name} {_GAPS[file.collected]}"

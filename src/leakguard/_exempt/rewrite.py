@@ -23,7 +23,7 @@ def rewrite(document: Document, changes: Changes) -> Document:
         tree = tomlkit.parse(document.text)
     except ValueError as error:
         raise InputError(f"{document.path}: cannot be rewritten: {error}") from None
-    tables = tree.get("exemption")
+    tables: Any = tree.get("exemption")
     for index, most in changes.new_max.items():
         tables[index]["max"] = most
     if isinstance(tables, Array):  # exemption = [{...}, {...}]

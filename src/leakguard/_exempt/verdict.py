@@ -43,7 +43,9 @@ def decide(record: Record, entries: Sequence[Entry], today: datetime.date, rules
     for index, (entry, matched) in enumerate(zip(entries, tally.matched, strict=True)):
         doubt = coverage.doubt(entry)
         standings.append(Standing(index + 1, entry, matched, _status(entry, matched, doubt, today), doubt))
-    return Verdict(dataclasses.replace(record, leaks=tuple(leaks)), tuple(standings), rules, near_misses(leaks, standings))
+    return Verdict(
+        dataclasses.replace(record, leaks=tuple(leaks)), tuple(standings), rules, near_misses(leaks, standings)
+    )
 
 
 def _status(entry: Entry, matched: int, doubt: str | None, today: datetime.date) -> Status:

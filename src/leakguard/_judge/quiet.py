@@ -60,7 +60,11 @@ def _parked(watcher: Watcher, ident: int, frame: FrameType, deadline: float) -> 
     if frame.f_code is not _CONDITION_WAIT:
         return None
     variables = dict(frame.f_locals)
-    timeout, waiter, waiters = variables["timeout"], variables.get("waiter"), names.stored(variables["self"], "_waiters")
+    timeout, waiter, waiters = (
+        variables["timeout"],
+        variables.get("waiter"),
+        names.stored(variables["self"], "_waiters"),
+    )
     # A timed wait began after its thread did, which bounds how soon it can end.
     if timeout is not None and not (started and type(timeout) in (int, float) and started.at + timeout > deadline):
         return None

@@ -111,7 +111,9 @@ def module_of_code(code: types.CodeType) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _module_of_file(file: str) -> str:
-    return next((name for name, module in sys.modules.copy().items() if stored(module, "__file__") == file), "<unknown>")
+    return next(
+        (name for name, module in sys.modules.copy().items() if stored(module, "__file__") == file), "<unknown>"
+    )
 
 
 def of_coroutine(awaitable: object) -> Target:
@@ -142,6 +144,8 @@ def _find_wrapped(qualname: str, code: types.CodeType, frame: types.FrameType | 
 
 @functools.lru_cache(maxsize=256)
 def _find_decorated(qualname: str, code: types.CodeType) -> Target | None:
-    found = (functools.reduce(stored, qualname.split("."), module) for module in sys.modules.copy().values())
+    found: Iterator[Any] = (
+        functools.reduce(stored, qualname.split("."), module) for module in sys.modules.copy().values()
+    )
     targets = {of_callable(each) for each in found if type(each) is types.FunctionType and each.__code__ is code}
     return targets.pop() if len(targets) == 1 else None

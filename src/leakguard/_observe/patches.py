@@ -70,7 +70,8 @@ class Patches:
                 with self:
                     hook(cls)
 
-        for cls in base.__subclasses__():
+        existing: list[type] = base.__subclasses__()
+        for cls in existing:
             hook(cls)
         self.put(base, "__init_subclass__", classmethod(defined))
 

@@ -68,8 +68,11 @@ def builtin_call(frame: types.FrameType) -> str | None:
     if call is None:
         return None
     first, *rest = call[1].split(".")
-    callee = functools.reduce(names.stored, rest, frame.f_locals.get(first, frame.f_globals.get(first)))
-    if type(callee) in (types.BuiltinFunctionType, types.MethodDescriptorType) and callee.__name__ in _BLOCKING_BUILTINS:
+    callee: Any = functools.reduce(names.stored, rest, frame.f_locals.get(first, frame.f_globals.get(first)))
+    if (
+        type(callee) in (types.BuiltinFunctionType, types.MethodDescriptorType)
+        and callee.__name__ in _BLOCKING_BUILTINS
+    ):
         function = names.of_callable(callee).function
         return None if function.startswith("builtins.") else function.lstrip("_")
     return None

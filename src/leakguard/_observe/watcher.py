@@ -67,7 +67,7 @@ class Watcher:
 
             self.kinds.append(OPTIONAL[name](self.patches, self.lineage, self.loops))
             self._counted.append(self.kinds[-1])
-        self.take_census(self.lineage.ambient)
+        self.take_census(self.lineage.with_blocks(self.lineage.ambient))
         self.watches.append(watch)
         self.lineage.callers = max(each.callers for each in self.watches)
         if watch.whole_run:

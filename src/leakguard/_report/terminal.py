@@ -63,7 +63,9 @@ def _blocks(verdict: Verdict, verbose: bool) -> Iterator[Line]:
         facts = [*group.facts(verdict.record.sources, verbose=verbose), *remedies.facts(group)]
         lines = list(fact_lines(facts))
         if entry := remedies.entry(group):
-            lines.append(f"  to excuse it for now, add to {plain(verdict.record.exemptions_file or 'exemptions.toml')}:")
+            lines.append(
+                f"  to excuse it for now, add to {plain(verdict.record.exemptions_file or 'exemptions.toml')}:"
+            )
             lines += [f"    {line}" for line in entry]
         yield from (Line(indent + line) for line in lines)
         yield Line("")

@@ -59,6 +59,9 @@ def _start(config: pytest.Config, flags: object) -> object:
     if _LOADED in config.stash or not (flagged or config.pluginmanager.has_plugin("leakguard")):
         return None
     config.stash[_LOADED] = True
+    # pytest would rewrite the asserts of all our modules, and where it cannot cache that, on every run.
+    rewriter = config.pluginmanager.rewrite_hook
+    getattr(rewriter, "_must_rewrite", set()).discard("leakguard")
     from leakguard._frontends.pytest.plugin import Run
 
     return Run(config, flags)

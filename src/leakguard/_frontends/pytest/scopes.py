@@ -28,11 +28,13 @@ class Scopes:
 
     def ended(self, item: pytest.Item, next_item: pytest.Item | None) -> dict[Blame, str]:
         """The blames that are due now that `item` is torn down, each with the words for when that is."""
-        due = {}
+        due: dict[Blame, str] = {}
         for unit in [unit for unit in self._waiting if self._is_over(unit, item, next_item)]:
             noun = "package" if isinstance(unit, Path) else "module" if isinstance(unit, pytest.File) else "class"
             when = f"when its {'test' if isinstance(unit, pytest.Item) else noun} ended"
-            due |= {blame: "after its fixture's teardown" if blame.shared else when for blame in self._waiting.pop(unit)}
+            due |= {
+                blame: "after its fixture's teardown" if blame.shared else when for blame in self._waiting.pop(unit)
+            }
         return due
 
     def _is_over(self, unit: Unit, item: pytest.Item, next_item: pytest.Item | None) -> bool:

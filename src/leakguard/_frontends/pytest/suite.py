@@ -64,7 +64,9 @@ def with_uncollected(record: Record, config: pytest.Config, entries: Sequence[En
     tops = [root / found for each in patterns for found in glob.glob(each, root_dir=root, recursive=True)] or [root]
     suite = {relative(file, root) for file in _test_files(tops, config)}
     paths = {path for entry in entries for path in entry.paths}
-    matches = [root / found for path in paths for found in glob.glob(glob.escape(path).replace("[*]", "*"), root_dir=root)]
+    matches = [
+        root / found for path in paths for found in glob.glob(glob.escape(path).replace("[*]", "*"), root_dir=root)
+    ]
     covered = {relative(file, root) for file in _test_files(matches, config)}
     unseen = sorted((suite | covered) - record.files.keys())
     return dataclasses.replace(

@@ -1,7 +1,6 @@
 """Threads that the `threading` module did not start, such as an extension module's."""
 
 import threading
-from collections.abc import Hashable
 from typing import Any
 
 import psutil
@@ -17,7 +16,7 @@ from leakguard._observe.patches import Patches
 TARGET = names.Target("<native thread>", True)
 
 
-def present() -> set[Hashable]:
+def present() -> set[int]:
     system = {thread.id for thread in psutil.Process().threads()}
     return system - {each.native_id for each in threading.enumerate() if type(each).__name__ != "_DummyThread"}
 

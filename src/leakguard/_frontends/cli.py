@@ -1,0 +1,130 @@
+"""The `leakguard` command: report, prune and run."""
+
+import argparse
+import os
+import posixpath
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NoReturn, TextIO
+
+from leakguard._exempt.merge import merge
+from leakguard._frontends import outputs, values
+from leakguard._frontends.exemptions import DEFAULT_NAME, Exemptions, relative
+from leakguard._model import DEFAULT_GRACE, DEFAULT_KINDS, InputError, Record, Rules, Verdict
+from leakguard._report import github, json, markdown, terminal
+from leakguard._report.words import plain
+
+BAD_INPUT = 4
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.print_usage(sys.stderr)
+        self.exit(BAD_INPUT, f"{self.prog}: {message}\n")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="leakguard", epilog="exit status: 0 clean, 1 leaks, 4 bad input")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    report = commands.add_parser("report", help="merge the JSON reports of a sharded run, and judge them as one")
+    prune = commands.add_parser("prune", help="prune the exemption file from the JSON reports of a sharded run")
+    run = commands.add_parser(
+        "run",
+        help="run a Python program, and report what it leaves running",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        allow_abbrev=False,
+    )
+    for command, handler in ((report, _report), (prune, _prune), (run, _run)):
+        command.set_defaults(handler=handler)
+        command.add_argument("--exemptions", type=Path, metavar="PATH", help=f"default: {DEFAULT_NAME}, if it is there")
+        command.add_argument("-v", "--verbose", action="store_true", help="show every group, with whole stacks")
+    for command in (report, prune):
+        command.add_argument("reports", nargs="+", type=Path, metavar="REPORT.json")
+    report.add_argument("--strict", action="store_true", help="stale and expired exemptions fail too")
+    report.add_argument("--format", choices=("text", "markdown", "json"), default="text")
+    run.add_argument("--json", type=Path, metavar="PATH", help="write the JSON report there")
+    run.add_argument("--grace", default=DEFAULT_GRACE, metavar="SECONDS", help="the longest wait for suspects")
+    run.add_argument("--kinds", default=DEFAULT_KINDS, metavar="LIST", help="default: task,thread,process")
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="the module to run, and its arguments")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="the script to run, and its arguments")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        status: int = options.handler(options)
+    except InputError as error:
+        _print([f"leakguard: {plain(str(error))}"], sys.stderr)
+        return BAD_INPUT
+    return status
+
+
+def _report(options: argparse.Namespace) -> int:
+    record = merge([json.read(path) for path in options.reports])
+    verdict = _exemptions(options.exemptions, record).decide(record, Rules(strict=options.strict))
+    if options.format == "json":
+        sys.stdout.write(json.dumps(verdict.record, verdict.standings))
+    elif options.format == "markdown":
+        _print([markdown.report(verdict)], sys.stdout)
+    else:
+        _print_text(verdict, options, Path.cwd(), sys.stdout)
+    return int(verdict.failed)
+
+
+def _prune(options: argparse.Namespace) -> int:
+    record = merge([json.read(path) for path in options.reports])
+    exemptions = _exemptions(options.exemptions, record, required=True)
+    verdict, changes = exemptions.update("prune", exemptions.decide(record, Rules()))
+    _print(map(plain, changes), sys.stdout)
+    _print_text(verdict, options, Path.cwd(), sys.stdout)
+    return int(verdict.failed)
+
+
+def _run(options: argparse.Namespace) -> int:
+    from leakguard._frontends.program import Program
+
+    command = [*(options.module or ()), *options.script]
+    command = command[1:] if command[:1] == ["--"] else command
+    if not command:
+        raise InputError("run needs a script, or -m and a module")
+    kinds, grace = values.kinds("--kinds", options.kinds), values.seconds("--grace", options.grace)
+    # The program may change the working folder and the streams.
+    root, stream, report = Path.cwd(), sys.stderr, options.json and options.json.absolute()
+    exemptions = _exemptions(options.exemptions, Record())
+    if report:
+        outputs.check_target(report)
+    program = Program(command, is_module=options.module is not None, kinds=kinds, grace=grace)
+    verdict = exemptions.decide(merge([program.record]), Rules())
+    _print_text(verdict, options, root, stream)
+    if report:
+        outputs.write_json(report, verdict)
+    status = program.status or int(verdict.failed)
+    program.abandoned.exit_status = lambda: status
+    return status
+
+
+def _exemptions(named: Path | None, record: Record, *, required: bool = False) -> Exemptions:
+    """Entries' paths start from the file and tests' from pytest's rootdir, so work out how the two lie."""
+    used = record.exemptions_file
+    path = named or Path(used if used is not None and os.path.exists(used) else DEFAULT_NAME)
+    if used is not None and used != DEFAULT_NAME and path.name == posixpath.basename(used):
+        folder = posixpath.dirname(used)
+    else:
+        # Either the working folder is the rootdir, or the file lies in it. The tests' files tell which.
+        is_root = any(os.path.exists(file) for file in record.files)
+        folder = relative(path.absolute().parent, Path.cwd()) if is_root else "."
+    inside = not folder.startswith("..") or folder == posixpath.dirname(used or "")
+    return Exemptions(path, folder if folder and inside else ".", required=required or named is not None)
+
+
+def _print_text(verdict: Verdict, options: argparse.Namespace, root: Path, stream: TextIO) -> None:
+    lines = [line.text for line in terminal.report(verdict, verbose=options.verbose)]
+    _print([*lines, *github.annotations(verdict, root, os.environ)], stream)
+
+
+def _print(lines: Iterable[str], stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    stream.write("".join(f"{line}\n" for line in lines).encode(encoding, "backslashreplace").decode(encoding))
+    stream.flush()
