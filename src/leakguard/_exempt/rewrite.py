@@ -1,7 +1,9 @@
 """Applies changes to the exemption file's text, and leaves every other byte as it was."""
 
 import dataclasses
+import itertools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import tomlkit
@@ -11,11 +13,9 @@ from leakguard._drafts import as_toml
 from leakguard._exempt.changes import Changes
 from leakguard._exempt.document import Document
 from leakguard._exempt.entries import parse
-from leakguard._model import InputError
+from leakguard._model import Entry, InputError
 
-_CUT = "\0"  # no TOML file can hold it
-_COMMENTS = re.compile(r"(?:[ \t]*#[^\n]*(?:\n|\Z))*")
-_BLANKS = re.compile(r"(?:[ \t]*\r?\n)*")
+_START, _END = "\x00", "\x01"  # no TOML file can hold them
 
 
 def rewrite(document: Document, changes: Changes) -> Document:
@@ -24,6 +24,7 @@ def rewrite(document: Document, changes: Changes) -> Document:
     except ValueError as error:
         raise InputError(f"{document.path}: cannot be rewritten: {error}") from None
     tables: Any = tree.get("exemption")
+    unedited = tree.as_string()
     for index, most in changes.new_max.items():
         tables[index]["max"] = most
     if isinstance(tables, Array):  # exemption = [{...}, {...}]
@@ -32,50 +33,64 @@ def rewrite(document: Document, changes: Changes) -> Document:
         tables.extend(tomlkit.value(f"{{{', '.join(as_toml(entry))}}}") for entry in changes.add)
         text = tree.as_string()
     else:
-        text = _without(tree, tables, changes.delete) if changes.delete else tree.as_string()
-        newline = document.newline
-        for entry in changes.add:
-            if text and not text.endswith("\n"):
-                text += newline
-            if text and not text.endswith(newline * 2):
-                text += newline
-            text += "".join(line + newline for line in ["[[exemption]]", *as_toml(entry)])
+        # tomlkit respells some headers, so only the lines that we edited are taken from it.
+        versions = zip(_lines(document.text), _lines(unedited), _lines(tree.as_string()), strict=True)
+        lines = [typed if before == after else after for typed, before, after in versions]
+        text = "".join(_without(lines, _spans(tree, tables), changes.delete) if changes.delete else lines)
+        text = _appended(text, changes.add, document.newline)
     result = dataclasses.replace(document, text=text)
     _check(document, changes, result)
     return result
 
 
-def _without(tree: tomlkit.TOMLDocument, tables: AoT, doomed: set[int]) -> str:
-    """tomlkit files the comments above an entry under the one before, so it only marks where entries lie."""
+def _lines(text: str) -> list[str]:
+    return re.findall(r"[^\n]*\n|[^\n]+", text)  # `splitlines` also splits at characters that a string may hold
+
+
+def _spans(tree: tomlkit.TOMLDocument, tables: AoT) -> list[range]:
+    """Each entry's lines, from its header to its last value."""
     for table in tables:
-        table.trivia.indent = _CUT + table.trivia.indent
+        table.trivia.indent += _START
         last: Any = [item for key, item in table.value.body if key is not None][-1]
-        last.trivia.trail += _CUT
-    text, *pieces = tree.as_string().split(_CUT)
-    gap, text = text, ""  # a gap is the comments and blank lines before an entry
-    for index, (entry, next_gap) in enumerate(zip(pieces[::2], pieces[1::2], strict=True)):
-        if index not in doomed:
-            text, gap = text + gap + entry, next_gap
-            continue
-        # Its own comments are those that touch it. One that touches two entries belongs to the lower.
-        lines = re.findall(r"[^\n]*\n", gap)
-        while lines and lines[-1].lstrip().startswith("#"):
-            lines.pop()
-        gap, below = "".join(lines), _rest(_COMMENTS, next_gap)
-        is_last = index == len(tables) - 1
-        if not below and not is_last:
-            below = next_gap
-        if not (text + gap).strip() or (lines and not lines[-1].strip()):
-            below = _rest(_BLANKS, below)
-        if is_last and not below:
-            while lines and not lines[-1].strip():
-                lines.pop()
-        gap = "".join(lines) + below
-    return text + gap
+        last.trivia.trail = _END + last.trivia.trail
+    lines = _lines(tree.as_string())
+    starts, ends = ([number for number, line in enumerate(lines) if mark in line] for mark in (_START, _END))
+    return [range(start, end + 1) for start, end in zip(starts, ends, strict=True)]
 
 
-def _rest(pattern: re.Pattern[str], text: str) -> str:
-    return pattern.sub("", text, count=1)
+def _without(lines: list[str], spans: list[range], doomed: set[int]) -> list[str]:
+    """Drop entries with their own comments: those that touch them. One that touches two belongs to the lower."""
+    inside = {number for span in spans for number in span}
+
+    def run(numbers: range, fits: Callable[[str], bool]) -> list[int]:
+        return list(itertools.takewhile(lambda number: number not in inside and fits(lines[number].strip()), numbers))
+
+    dropped: set[int] = set()
+    for index in sorted(doomed):
+        span = spans[index]
+        above = run(range(span.start - 1, -1, -1), lambda line: line.startswith("#"))
+        below = run(range(span.stop, len(lines)), lambda line: line.startswith("#"))
+        if span.stop + len(below) in inside:
+            below = []
+        dropped.update(above, span, below)
+        # One of the two gaps around it goes too: the lower, unless nothing else would part its neighbours.
+        before = [number for number in range(span.start - len(above)) if number not in dropped]
+        after = run(range(span.stop + len(below), len(lines)), lambda line: not line)
+        if not before or not lines[before[-1]].strip():
+            dropped.update(after)
+        if span.stop + len(below) + len(after) == len(lines):
+            dropped.update(itertools.takewhile(lambda number: not lines[number].strip(), reversed(before)))
+    return [line for number, line in enumerate(lines) if number not in dropped]
+
+
+def _appended(text: str, entries: list[Entry], newline: str) -> str:
+    if not entries:
+        return text
+    while text and not text.endswith(newline * 2):
+        text += newline
+    return text + newline.join(
+        "".join(line + newline for line in ["[[exemption]]", *as_toml(each)]) for each in entries
+    )
 
 
 def _check(old: Document, changes: Changes, new: Document) -> None:

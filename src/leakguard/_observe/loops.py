@@ -98,9 +98,9 @@ class Loops:
 
     def _closing(self, loop: Loop) -> None:
         known = self._open.get(id(loop))
-        if known is not None and known() is None and loop not in self.closed:
-            del self._open[id(loop)]  # the collector is closing it, and will tell us of its tasks
-        elif loop not in self.closed and is_idle(loop):
+        if known is not None and known() is None:
+            return  # the collector is closing it, and will tell us of its tasks
+        if loop not in self.closed and is_idle(loop):
             self.closed.add(loop)
             self._judge.closing(loop)
             self._open.pop(id(loop), None)

@@ -37,7 +37,13 @@ def is_a(thing: object, cls: type) -> bool:
 
 def stored(thing: object, name: str) -> Any:
     """An attribute as it is stored, or None."""
-    return inspect.getattr_static(thing, name, None)
+    value = inspect.getattr_static(thing, name, None)
+    if type(value) is types.MemberDescriptorType and not is_a(thing, type):  # a slot
+        try:
+            return value.__get__(thing)
+        except AttributeError:
+            return None
+    return value
 
 
 def class_name(cls: type) -> str:

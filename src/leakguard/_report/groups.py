@@ -69,7 +69,7 @@ class Group(NamedTuple):
         if moments := list(dict.fromkeys(leak.judged for leak in leaks if leak.judged)):
             yield Fact("judged", "; ".join(moments))
         if self.first.likely_fix is not None:
-            yield Fact("likely fix", f"have {self.first.likely_fix}() end it, and call that")
+            yield Fact("likely fix", f"call {self.first.likely_fix}(), and see that it ends this")
 
 
 def blame_of(leak: Leak) -> str:

@@ -77,8 +77,7 @@ def _blocks(verdict: Verdict, verbose: bool) -> Iterator[Line]:
 
 def _probe_tables(verdict: Verdict) -> Iterator[str]:
     if rows := [(plain(function), number, packages) for function, number, packages in summary.leak_table(verdict)]:
-        width = min(max(len(function) for function, _, _ in rows), 70)
-        width = max(width, len("function"))
+        width = max(len("function"), *(len(function) for function, _, _ in rows))
         yield f"{'function':<{width}}  leaked  packages"
         for function, number, (first, *others) in rows:
             yield f"{function:<{width}}  {number:>6}  {plain(first)}"

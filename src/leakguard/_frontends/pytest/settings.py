@@ -89,7 +89,7 @@ class Settings:
         while True:
             try:
                 return self._config.getini(key)
-            except (TypeError, ValueError) as error:
+            except (TypeError, ValueError, pytest.UsageError) as error:
                 if not toml_types:
                     raise InputError(f"{key}: {error}") from None
                 self._config._parser.addini(key, "", toml_types.pop(0))

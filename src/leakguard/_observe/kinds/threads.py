@@ -83,7 +83,7 @@ def job_target(item: Any) -> names.Target:
 def is_busy_cache_worker(thread: Any, function: str) -> bool:
     """anyio and trio keep idle threads for reuse. Only one that is still in a job can be a leak."""
     if function == ANYIO_WORKER:
-        return bool(thread.queue.unfinished_tasks)
+        return bool(thread.queue.unfinished_tasks > thread.stopping)  # the order to stop is in the queue too
     return any(frame.f_code.co_name == "_handle_job" for frame in frames_of(thread))
 
 

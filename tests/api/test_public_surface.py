@@ -1,0 +1,59 @@
+"""What is public is a promise, so it is listed here. Add to these lists; never take away."""
+
+import dataclasses
+import importlib
+import inspect
+import pkgutil
+import re
+
+import pytest
+
+import leakguard
+
+NAMES = {
+    "leakguard": "Leak LeakError find_leaks no_leaks snapshot",
+    "leakguard.testing": "check_service",
+    "leakguard.service": "Service State",
+    "leakguard.samples": "Event EventPublisher EventSystem PartitionManager Pod QueueConfig Scheduler Subscription"
+    " UserGroupCache",
+}
+
+
+def test_every_other_module_is_private():
+    modules = [module.name for module in pkgutil.walk_packages(leakguard.__path__, "leakguard.")]
+    assert {name for name in modules if "._" not in name} == NAMES.keys() - {"leakguard"}
+
+
+@pytest.mark.parametrize("module", NAMES)
+def test_exports(module):
+    imported = importlib.import_module(module)
+    assert sorted(imported.__all__) == NAMES[module].split()
+    assert all(getattr(imported, name).__doc__ for name in imported.__all__)
+
+
+@pytest.mark.parametrize(
+    ("function", "parameters"),
+    [
+        (leakguard.no_leaks, "function grace allow kinds"),
+        (leakguard.find_leaks, "grace allow kinds"),
+        (leakguard.testing.check_service, "factory exercise refusals timeout"),
+        (leakguard.service.Service.spawn, "self coro name"),
+    ],
+)
+def test_parameters(function, parameters):
+    assert " ".join(inspect.signature(function).parameters) == parameters
+
+
+def test_a_leaks_fields():
+    assert " ".join(field.name for field in dataclasses.fields(leakguard.Leak)) == (
+        "kind name function test fixture package worker created_by stack waiting_on exempt exemption after_failure"
+        " daemon pid top_function generic test_file shared sequence judged allowed errored callers parent cancelled"
+        " in_cycle likely_fix"
+    )
+
+
+def test_flags_and_ini_keys(project):
+    text = project.python("-m", "pytest", "-p", "leakguard", "--help").output
+    keys = {"scope", "mode", "grace", "kinds", "callers", "exemptions", "json", "markdown", "strict"}
+    assert set(re.findall(r"^  leakguard_(\w+)", text, re.MULTILINE)) == keys
+    assert set(re.findall(r"^  --leakguard-(\w+)", text, re.MULTILINE)) == keys | {"probe", "baseline", "prune"}

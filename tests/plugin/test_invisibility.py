@@ -1,0 +1,95 @@
+"""Tests cannot tell that leakguard is on, and nothing happens when it is off."""
+
+
+def test_installed_but_off(project):
+    project.write("pytest.ini", "[pytest]\nasyncio_mode = auto\nleakguard_scope = test\n")
+    project.tests("""
+        @pytest.mark.leakguard(scope="test")
+        async def test_it():
+            Pump().start()
+            assert not [name for name in sys.modules if name.startswith(("leakguard._observe", "psutil", "tomlkit"))]
+            assert threading.Thread.start.__code__.co_filename == threading.__file__
+    """)
+    arguments = ["-m", "pytest", "-q", "--strict-markers", "--strict-config"]
+    result = project.python(*arguments, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": ""})
+    assert result.status == 0
+    assert "leakguard" not in result.output
+    flagged = project.python(*arguments, "--leakguard-grace=0", env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": ""})
+    assert "1 leaked task" in flagged.output
+
+
+def test_a_conftest_can_turn_it_on(project):
+    project.write("conftest.py", "pytest_plugins = ['leakguard']")
+    project.tests("def test_it(): Spooler().start()")
+    assert "1 leaked thread" in project.python("-m", "pytest").output
+
+
+def test_no_footprint(project):
+    project.tests("""
+        import contextvars, weakref
+
+        class Payload:
+            pass
+
+        async def test_nothing_is_added():
+            assert (len(asyncio.all_tasks()), threading.active_count()) == (1, 1)
+            assert asyncio.get_running_loop().get_task_factory() is None
+            task = asyncio.create_task(asyncio.sleep(0))
+            assert "cb=" not in repr(task) and not getattr(task, "__dict__", None)
+            assert not [var for var in contextvars.copy_context() if "leakguard" in var.name]
+            await task
+
+        def test_nothing_is_kept():
+            gc.disable()
+            payload = Payload()
+            alive = weakref.ref(payload)
+            with concurrent.futures.ThreadPoolExecutor() as pool:
+                pool.submit(id, payload).result()
+            (thread := threading.Thread(target=id, args=[payload])).start()
+            thread.join()
+            async def use(payload):
+                await asyncio.create_task(asyncio.sleep(0, payload))
+            asyncio.run(use(payload))
+            del payload
+            assert alive() is None
+
+        def test_debug_mode_names_the_real_creator():
+            async def main():
+                task = asyncio.get_running_loop().create_task(asyncio.sleep(0))
+                assert f"created at {__file__}" in repr(task)
+                await task
+            asyncio.run(main(), debug=True)
+    """)
+    result = project.run()
+    assert result.status == 0
+    assert result.output.count("leakguard:") == 1
+
+
+def test_an_inner_run_has_its_own_verdict_and_restores_the_outer(project):
+    project.tests("def test_inner(): Spooler().start('inner')", "inner/check_inner.py")
+    project.tests("""
+        def test_it():
+            Spooler().start("before")
+            assert pytest.main(["-p", "leakguard", "inner/check_inner.py"]) == 1
+            Spooler().start("after")
+    """)
+    result = project.run()
+    assert [(leak["name"], leak["test"]) for leak in result.leaks] == [
+        ("before", "test_it.py::test_it"),
+        ("after", "test_it.py::test_it"),
+    ]
+
+
+def test_our_own_bug_fails_the_run_but_not_the_users_call(project):
+    project.tests("""
+        from leakguard._observe.lineage import Lineage
+
+        def test_it(monkeypatch):
+            monkeypatch.setattr(Lineage, "trace", lambda *args, **kwargs: 1 / 0)
+            Spooler().start().close()
+            assert asyncio.run(asyncio.sleep(0, "fine")) == "fine"
+    """)
+    result = project.run()
+    assert (result.status, result.marked("failure")) == (1, [])
+    assert "bug in leakguard itself" in result.output
+    assert "1 passed, 1 leakguard failed" in result.last_line

@@ -1,0 +1,62 @@
+"""Flags, ini keys and the marker."""
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--leakguard-scope=suite"], "'suite' is not one of session, package, module, class, test"),
+        (["--leakguard-kinds=task,fiber"], "'fiber' is not one of task, thread, process, timer"),
+        (["--leakguard-grace=nan"], "'nan' is not a number of seconds"),
+        (["-o", "leakguard_mode=loud"], "leakguard_mode: 'loud' is not one of fail, warn"),
+        (["-o", "leakguard_strict=perhaps"], "leakguard_strict"),
+        (["--leakguard-probe", "--leakguard-prune"], "exclude one another"),
+        (["--leakguard-markdown=."], "it is a folder"),
+        (["--leakguard-exemptions=gone.toml"], "gone.toml: cannot read"),
+    ],
+)
+def test_a_bad_value_is_a_usage_error(project, arguments, message):
+    project.tests("def test_it(): pass")
+    result = project.run(*arguments)
+    assert result.status == 4
+    assert message in result.output
+
+
+@pytest.mark.parametrize(
+    ("marker", "message"),
+    [("scope='suite'", "not one of session"), ("alow=[]", "'alow' is not one of"), ("False", "only the keywords")],
+)
+def test_a_bad_marker_names_its_test(project, marker, message):
+    project.tests(f"@pytest.mark.leakguard({marker})\ndef test_it(): pass")
+    result = project.run()
+    assert result.status == 4
+    assert "test_it.py::test_it" in result.output
+    assert message in result.output
+
+
+def test_flags_beat_ini_keys_and_warn_beats_strict(project):
+    project.write("pytest.ini", "[pytest]\nleakguard_mode = warn\nleakguard_strict = true\n")
+    project.write("exemptions.toml", "[[exemption]]\nname = 'gone'\nreason = 'Fixed.'")
+    project.tests("def test_it(): pass")
+    assert project.run().status == 0
+    failed = project.run("--leakguard-mode=fail")
+    assert failed.status == 1
+    assert failed.marked("error") == ["leakguard[exemption 1]"]
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="native TOML tables are new in pytest 9")
+@pytest.mark.parametrize("values", [("0.1", "['task', 'timer']"), ("'0.1'", "'task, timer'"), ("0", "'timer task'")])
+def test_a_native_toml_table_takes_strings_or_typed_values(project, values):
+    (project.root / "pytest.ini").unlink()
+    table = "[tool.pytest]\nleakguard_callers = 2\nleakguard_grace = {}\nleakguard_kinds = {}\n"
+    project.write("pyproject.toml", table.format(*values))
+    project.tests("def test_it(): pass")
+    assert "watched tasks and timers" in project.run().output
+
+
+def test_collect_only_judges_nothing(project):
+    project.write("exemptions.toml", "[[exemption]]\nname = 'gone'\nreason = 'Fixed.'")
+    project.tests("Spooler().start(daemon=False)\ndef test_it(): pass")
+    result = project.run("--collect-only", "--leakguard-prune")
+    assert (result.status, result.leaks, result.statuses) == (0, [], ["unjudged"])

@@ -1,0 +1,113 @@
+"""What each report says, and that users' text stays text in all of them."""
+
+import html
+import re
+
+import pytest
+
+NAMES = [
+    "two\nlines",
+    "::error::forged",
+    "a|b",
+    "<img src=x>",
+    "\x1b[31mred",
+    "nul\x00",
+    "`tick`",
+    "##[error]x",
+    "50%0A",
+]
+
+
+@pytest.fixture
+def awkward(project):
+    project.tests(f"""
+        async def test_it():
+            for number, name in enumerate({NAMES!r}):
+                async def wait():
+                    await asyncio.sleep(99)
+                coroutine = wait()
+                coroutine.__qualname__ = name
+                kept.append(asyncio.create_task(coroutine, name=name))
+                threading.Thread(target=threading.Event().wait, name=name, daemon=True).start()
+    """)
+    return project.run("-v", "--leakguard-markdown=summary.md", env={"GITHUB_ACTIONS": "true"})
+
+
+def test_awkward_names(project, awkward):
+    assert [leak["name"] for leak in awkward.leaks if leak["kind"] == "task"] == NAMES
+
+    assert not re.search(r"[\x00\x1b]|##\[|^lines", awkward.output, re.MULTILINE)
+    assert "two\\nlines" in awkward.output
+    commands = [line for line in awkward.output.splitlines() if line.lstrip().startswith("::")]
+    assert len(commands) == len(NAMES) + 1
+    assert all(re.fullmatch(r"::error file=test_it\.py,line=\d+,title=[^:,]*::.*", line) for line in commands)
+    assert any("50%250A" in line for line in commands)
+
+    errors = [case.find("error").text for case in awkward.cases]  # the XML parsed
+    assert [text[:10] for text in errors] == ["leakguard:"] * 2
+    assert all(name in errors[0] for name in ["<img src=x>", "nul\\x00", "\\x1b[31mred"])
+
+    markdown = re.sub("```toml.*?```", "", (project.root / "summary.md").read_text(), flags=re.DOTALL)
+    assert not re.search(r"[\x00\x1b]|<img|^lines", markdown, re.MULTILINE)
+    rows = [line for line in markdown.splitlines() if line.startswith("|")]
+    assert {row.count("|") for row in rows} == {4}
+    assert all(name in html.unescape("".join(rows)) for name in ["a|b", "<img src=x>", "`tick`"])
+
+
+def test_a_block_says_what_who_where_and_what_to_do(project):
+    project.tests("async def test_it(): Pump().start()")
+    output = project.run().output.partition("= leakguard =")[2]
+    for text in [
+        "1 leaked task: workers.Pump.drain",
+        "blamed on   test_it.py::test_it",
+        "asyncio.create_task(self.drain(), name=name)",
+        "await self.inbox.get()",
+        "when its event loop closed",
+        "workers.Pump.stop()",
+        'function = "workers.Pump.drain"',
+    ]:
+        assert text in output
+    assert "queues.py" not in output
+    assert "queues.py" in project.run("-v").output
+
+
+def test_ten_thousand_leaks_make_a_short_report(project):
+    project.tests("""
+        async def test_it():
+            for number in range(10_000):
+                coroutine = asyncio.sleep(99)
+                coroutine.__qualname__ = f"job_{number % 500}"
+                kept.append(asyncio.create_task(coroutine))
+    """)
+    result = project.run("-q")
+    assert len(result.leaks) == 10_000
+    assert len(result.output.splitlines()) < 300
+
+
+@pytest.mark.parametrize("flag", ["-q", "--no-summary"])
+def test_a_late_leak_has_its_own_junit_case_and_shows_in_the_last_line(project, flag):
+    project.tests("def test_leaks(): Spooler().start()\ndef test_last(): pass")
+    result = project.run(flag)
+    assert result.marked("error") == ["leakguard[workers.Spooler.spool leaked by test_it.py::test_leaks]"]
+    assert "2 passed, 1 leaked" in result.output
+    assert "1 leaked thread" in result.output
+    assert result.status == 1
+
+
+def test_probe_prints_the_table_and_fails_nothing(project):
+    project.write("exemptions.toml", "[[exemption]]\nfunction = '*.drain'\nmax = 1\nreason = 'Known.'")
+    project.tests("async def test_it(): Pump().start(), Spooler().start()", "mail/test_mail.py")
+    project.tests("async def test_it(): Pump().start()", "web/test_web.py")
+    result = project.run("--leakguard-probe")
+    assert result.status == 0
+    assert re.search(r"workers.Pump.drain +2  mail\n +web\nworkers.Spooler.spool +1  mail\n", result.output)
+    assert "exemption 1: over (2 matched, max 1)" in result.output
+
+
+def test_markdown_is_appended_and_annotations_start_from_the_workspace(project):
+    project.tests("async def test_it(): Pump().start()")
+    summary = project.write("summary.md", "# Earlier step")
+    env = {"GITHUB_ACTIONS": "true", "GITHUB_WORKSPACE": str(project.root.parent)}
+    result = project.run("--leakguard-markdown=summary.md", "--leakguard-mode=warn", "-n", "2", env=env)
+    assert summary.read_text().startswith("# Earlier step\n\n## leakguard: 1 leak")
+    assert result.output.count(f"\n::warning file={project.root.name}/workers.py,line=") == 1
