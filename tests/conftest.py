@@ -67,6 +67,8 @@ class Project:
     def write(self, name, text):
         path = self.root / name
         path.parent.mkdir(parents=True, exist_ok=True)
+        # Python would trust the bytecode of a file that changes within a second and keeps its size.
+        shutil.rmtree(path.parent / "__pycache__", ignore_errors=True)
         path.write_text(textwrap.dedent(text), encoding="utf-8")
         return path
 

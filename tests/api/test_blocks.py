@@ -114,12 +114,13 @@ async def test_allow_and_kinds(spawn, start_thread):
 
 
 @pytest.mark.leakguard(allow="*.idle")
-def test_a_sync_block_sees_what_asyncio_run_would_hide():
+def test_a_sync_block_sees_what_a_runner_would_hide():
     async def main():
         asyncio.create_task(idle())
 
-    with leakguard.find_leaks() as leaks:
-        asyncio.run(main())
+    # With a factory, the runner leaves alone the thread's current loop, which older pytest-asyncio keeps open.
+    with leakguard.find_leaks() as leaks, asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        runner.run(main())
     assert names(leaks) == ["idle"]
 
 

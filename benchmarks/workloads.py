@@ -1,0 +1,107 @@
+"""The suites that the benchmark runs."""
+
+from typing import NamedTuple
+
+
+class Workload(NamedTuple):
+    name: str
+    source: str
+    leaks: int = 0
+    target: float | None = None
+    options: tuple[str, ...] = ()  # for leakguard alone; with none of them, it is installed but off
+    exemptions: str | None = None
+
+
+ON = ("-p", "leakguard")
+
+
+def trivial(tests: int) -> str:
+    return "".join(f"async def test_{number}():\n    await asyncio.sleep(0)\n" for number in range(tests))
+
+
+def short_tasks(tasks: int) -> str:
+    return f"""
+async def step():
+    await asyncio.sleep(0)
+
+async def test_it():
+    for _ in range({tasks // 1000}):
+        await asyncio.gather(*[asyncio.create_task(step()) for _ in range(1000)])
+"""
+
+
+def leaking(tests: int, tasks: int = 1, waits: str = "asyncio.Event().wait(), asyncio.sleep(3600)") -> str:
+    return f"""
+kept = []
+
+async def worker(number):
+    while True:
+        await [{", ".join(f"lambda: {wait}" for wait in waits.split(", "))}][number % {waits.count(", ") + 1}]()
+
+@pytest.mark.parametrize("number", range({tests}))
+async def test_it(number):
+    kept.extend([asyncio.create_task(worker(number + each)) for each in range({tasks})])
+    await asyncio.sleep(0)
+"""
+
+
+def held_by_fixture(tests: int, tasks: int) -> str:
+    return f"""
+import pytest_asyncio
+
+@pytest_asyncio.fixture(scope="session", loop_scope="session")
+async def crowd():
+    tasks = [asyncio.create_task(asyncio.Event().wait()) for _ in range({tasks})]
+    yield
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+
+@pytest.mark.asyncio(loop_scope="session")
+@pytest.mark.parametrize("number", range({tests}))
+async def test_it(crowd, number):
+    await asyncio.sleep(0)
+"""
+
+
+def on_uvloop(tests: int) -> str:
+    return f"""
+import uvloop
+
+async def main():
+    asyncio.create_task(asyncio.sleep(3600))
+
+@pytest.mark.parametrize("number", range({tests}))
+def test_it(number):
+    uvloop.run(main())
+"""
+
+
+def exemptions(entries: int) -> str:
+    """Only the last one matches, so every leak is compared with them all."""
+    functions = [f"service_{number}.*.run" for number in range(entries - 1)] + ["*.worker"]
+    return "".join(f'[[exemption]]\nfunction = "{function}"\nreason = "Known."\n' for function in functions)
+
+
+TARGETS = [
+    Workload("2,000 trivial async tests", trivial(2_000), 0, 1.05, ON),
+    Workload("200,000 short tasks", short_tasks(200_000), 0, 1.25, ON),
+    Workload("200 tests that each leak a task", leaking(200), 200, 1.5, ON),
+    Workload("one test that leaks 10,000 tasks", leaking(1, 10_000), 10_000, 2, ON),
+    Workload("2,000 trivial tests, installed but off", trivial(2_000), 0, 1.01),
+]
+PER_TEST = (*ON, "--leakguard-scope=test")
+SCALE = [
+    Workload("20,000 trivial async tests", trivial(20_000), 0, 1.05, ON),
+    Workload("2,000,000 short tasks", short_tasks(2_000_000), 0, 1.25, ON),
+    Workload("2,000 tests that each leak a task", leaking(2_000), 2_000, 1.5, ON),
+    Workload("one test that leaks 100,000 tasks", leaking(1, 100_000), 100_000, 2, ON),
+    Workload("2,000 leaking tests, 1,000 exemptions", leaking(2_000), 2_000, 1.5, ON, exemptions(1_000)),
+    Workload("2,000 tests beside 1,000 held tasks, test scope", held_by_fixture(2_000, 1_000), 0, None, PER_TEST),
+    Workload("2,000 tests beside 10,000 held tasks, test scope", held_by_fixture(2_000, 10_000), 0, None, PER_TEST),
+]
+COSTLY = [
+    Workload("10 tests that leak a 10 ms poller", leaking(10, waits="asyncio.sleep(0.01)"), 10, None, ON),
+    Workload("10 tests that leak a task on uvloop", on_uvloop(10), 10, None, ON),
+]
+GROUPS = {"targets": TARGETS, "scale": SCALE, "costly": COSTLY}

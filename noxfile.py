@@ -1,0 +1,91 @@
+"""`nox` runs every check on every supported stack. A Python that is missing is fetched through micromamba."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.options.error_on_missing_interpreters = True
+nox.options.sessions = ["lint", "tests", "oldest", "scenarios", "install"]
+
+PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
+OLDEST = ["pytest==8.0.0", "pytest-asyncio==0.23.5", "anyio==4.0.0", "psutil==5.9.4", "tomlkit==0.11.6"]
+PYTEST = ["pytest", "-p", "leakguard", "--leakguard-strict", "-n", "auto"]
+SCENARIOS = Path("../shared/scenarios/check.py")
+CACHE_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}  # the tests start Python hundreds of times
+
+
+def find_python(version: str) -> str | None:
+    """On PATH, among pyenv's versions, or fetched before."""
+    name = f"python{version}"
+    folders = [*Path.home().glob(f".pyenv/versions/{version}.*/bin"), Path(f".nox/{name}/bin").absolute()]
+    for found in filter(None, [shutil.which(name), *(shutil.which(name, path=folder) for folder in folders)]):
+        if subprocess.run([found, "-V"], capture_output=True, check=False).returncode == 0:  # a shim may not run
+            return found
+    return None
+
+
+def environment(session: nox.Session, version: str, *requirements: str) -> Path:
+    """Make a fresh virtual environment, and return its `bin`."""
+    if find_python(version) is None and shutil.which("micromamba"):
+        session.run(
+            "micromamba", "create", "-qy", "-p", f"./.nox/python{version}", "-c", "conda-forge", f"python={version}"
+        )
+    python = find_python(version) or session.error(f"Python {version} is not installed, and nor is micromamba")
+    folder = Path(".nox", "".join(char for char in session.name if char.isalnum())).absolute()
+    session.run(python, "-m", "venv", "--clear", str(folder))
+    session.run(str(folder / "bin/pip"), "install", "--quiet", *requirements)
+    return folder / "bin"
+
+
+@nox.session(python=False)
+def lint(session: nox.Session) -> None:
+    tools = environment(session, PYTHONS[0], "-e", ".[lint]")
+    for tool, *arguments in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]):
+        session.run(str(tools / tool), *arguments)
+
+
+@nox.session(python=False)
+@nox.parametrize("version", PYTHONS, ids=PYTHONS)
+def tests(session: nox.Session, version: str) -> None:
+    """With the newest of everything."""
+    tools = environment(session, version, "-e", ".[test,neighbours]")
+    session.run(str(tools / "python"), "-m", *PYTEST, *session.posargs, env=CACHE_BYTECODE)
+
+
+@nox.session(python=False)
+def oldest(session: nox.Session) -> None:
+    """With the oldest Python and the floor of every dependency."""
+    tools = environment(session, PYTHONS[0], "-e", ".[test,neighbours]", *OLDEST)
+    session.run(str(tools / "python"), "-m", *PYTEST, *session.posargs, env=CACHE_BYTECODE)
+
+
+@nox.session(python=False)
+@nox.parametrize("version", PYTHONS, ids=PYTHONS)
+def scenarios(session: nox.Session, version: str) -> None:
+    """The acceptance scenarios, which are kept beside the repository."""
+    if not SCENARIOS.exists():
+        session.skip(f"{SCENARIOS} is not there")
+    tools = environment(session, version, ".[test]")
+    session.run(str(tools / "python"), str(SCENARIOS), env=CACHE_BYTECODE)
+
+
+@nox.session(python=False)
+@nox.parametrize("source", ["wheel", "git"], ids=["wheel", "git"])
+def install(session: nox.Session, source: str) -> None:
+    """Alone in an empty environment, it names a leak when it is on and is silent when it is off."""
+    with tempfile.TemporaryDirectory() as folder:
+        requirement = f"git+{Path.cwd().as_uri()}"
+        if source == "wheel":
+            session.run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, ".")
+            requirement = str(next(Path(folder).glob("*.whl")))
+        pytest = str(environment(session, PYTHONS[0], requirement) / "pytest")
+        shutil.copy("examples/first_leak/test_heartbeat.py", folder)
+        with session.chdir(folder):
+            if "leakguard" in session.run(pytest, "-q", silent=True):
+                session.error("it spoke without -p leakguard")
+            if "1 leaked task" not in session.run(pytest, "-p", "leakguard", silent=True, success_codes=[1]):
+                session.error("it missed the leak")
