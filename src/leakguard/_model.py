@@ -2,7 +2,8 @@
 
 import datetime
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 DEFAULT_KINDS = ("task", "thread", "process")
@@ -88,13 +89,12 @@ class TestFile(NamedTuple):
     tests: Mapping[str, Outcome]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Record:
+class Record(NamedTuple):
     """All that one process, or several merged, found out."""
 
     leaks: tuple[Leak, ...] = ()
     kinds: frozenset[str] = frozenset(DEFAULT_KINDS)
-    files: Mapping[str, TestFile] = field(default_factory=dict)
+    files: Mapping[str, TestFile] = MappingProxyType({})
     suite: frozenset[str] = frozenset()  # the files that a plain `pytest` would select
     searched: frozenset[str] = frozenset()  # the paths under which `files` lacks no test file
     crashed: bool = False
@@ -102,12 +102,11 @@ class Record:
     passing: frozenset[Passing] = frozenset()
     raised: frozenset[Raised] = frozenset()
     faults: frozenset[str] = frozenset()  # tracebacks of leakguard's own bugs
-    sources: Mapping[str, str] = field(default_factory=dict)  # "file:line" to its text
+    sources: Mapping[str, str] = MappingProxyType({})  # "file:line" to its text
     exemptions_file: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Entry:
+class Entry(NamedTuple):
     """One exemption. Its `paths` are relative to the project's root."""
 
     matchers: Mapping[str, str | bool]
@@ -143,8 +142,7 @@ class Rules(NamedTuple):
     probe: bool = False
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     """A record judged against the exemptions."""
 
     record: Record

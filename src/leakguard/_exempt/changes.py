@@ -1,7 +1,6 @@
 """Works out what a baseline or a prune should change, and says so in words."""
 
 import collections
-import dataclasses
 import datetime
 from typing import NamedTuple
 
@@ -36,7 +35,7 @@ def baseline(verdict: Verdict, today: datetime.date) -> Changes:
     counts = collections.Counter(matcher.first(leak) for leaks in subjects.values() for leak in leaks)
     for index, entry in enumerate(drafts):
         if counts[index]:
-            changes.add.append(entry if entry.max is None else dataclasses.replace(entry, max=counts[index]))
+            changes.add.append(entry if entry.max is None else entry._replace(max=counts[index]))
             limit = "no max (some ended by themselves)" if entry.max is None else f"max {counts[index]}"
             changes.notes.append(f"added, with {limit}: {entry.title}")
     return changes

@@ -96,7 +96,7 @@ def _appended(text: str, entries: list[Entry], newline: str) -> str:
 def _check(old: Document, changes: Changes, new: Document) -> None:
     """Nothing is written unless it reads back as intended."""
     kept = [
-        dataclasses.replace(entry, max=changes.new_max.get(index, entry.max))
+        entry._replace(max=changes.new_max.get(index, entry.max))
         for index, entry in enumerate(parse(old))
         if index not in changes.delete
     ]

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from leakguard._exempt.coverage import Coverage
 from leakguard._exempt.matching import Matcher, is_expired
-from leakguard._exempt.near_misses import near_misses
 from leakguard._model import Entry, Leak, Record, Rules, Standing, Status, Verdict
 
 
@@ -43,9 +42,12 @@ def decide(record: Record, entries: Sequence[Entry], today: datetime.date, rules
     for index, (entry, matched) in enumerate(zip(entries, tally.matched, strict=True)):
         doubt = coverage.doubt(entry)
         standings.append(Standing(index + 1, entry, matched, _status(entry, matched, doubt, today), doubt))
-    return Verdict(
-        dataclasses.replace(record, leaks=tuple(leaks)), tuple(standings), rules, near_misses(leaks, standings)
-    )
+    hints = {}
+    if entries and leaks:
+        from leakguard._exempt.near_misses import near_misses
+
+        hints = near_misses(leaks, standings)
+    return Verdict(record._replace(leaks=tuple(leaks)), tuple(standings), rules, hints)
 
 
 def _status(entry: Entry, matched: int, doubt: str | None, today: datetime.date) -> Status:

@@ -22,9 +22,9 @@ class LoopJudge:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
 
-    def closing(self, loop: Loop) -> None:
-        since = self._watcher.loops.since(loop)
-        grace.judge(Trial(self._watcher, "when its event loop closed", since, lambda blame: True, loop))
+    def closing(self, loop: Loop, since: int) -> None:
+        if self._watcher.has_news(since):
+            grace.judge(Trial(self._watcher, "when its event loop closed", since, lambda blame: True, loop))
 
     def collected(self, origin: Origin, task: asyncio.Task[Any]) -> None:
         blames = [blame for blame in origin.tag or () if blame.watch.open and "task" in blame.watch.kinds]
@@ -36,14 +36,21 @@ class LoopJudge:
         watcher = self._watcher
         bounded = False
         try:
-            with watcher.contain:
-                if (pending := self._pending(loop)) or self._default_jobs(loop):
-                    found = sum(len(watch.findings) for watch in watcher.watches)
-                    self._unwind_roots(loop, pending)
-                    self.closing(loop)
-                    # A block has no say in a shutdown that is none of its business.
-                    bounded = any(watch.whole_run for watch in watcher.watches)
-                    bounded = bounded or found < sum(len(watch.findings) for watch in watcher.watches)
+            since = watcher.loops.since(loop)
+            pending = [
+                origin
+                for origin in watcher.tasks.table.since(since)
+                if (task := origin()) is not None and not task.done() and task.get_loop() is loop
+            ]
+            if pending or (watcher.thread_jobs.table.origins and self._default_jobs(loop)):
+                found = sum(len(watch.findings) for watch in watcher.watches)
+                # A block has no say in a shutdown that is none of its business.
+                bounded = any(watch.whole_run for watch in watcher.watches)
+                self._unwind_roots(loop, pending)
+                self.closing(loop, since)
+                bounded = bounded or found < sum(len(watch.findings) for watch in watcher.watches)
+        except Exception as error:
+            watcher.patches.fault(error)
         finally:
             if not bounded:
                 cancel_all()
@@ -54,13 +61,8 @@ class LoopJudge:
             with watcher.contain:
                 self._free_executor(loop)
 
-    def _pending(self, loop: Loop) -> list[Origin]:
-        origins = self._watcher.tasks.table.since(self._watcher.loops.since(loop))
-        return [each for each in origins if (task := each()) and not task.done() and task.get_loop() is loop]
-
     def _default_jobs(self, loop: Loop) -> list[Origin]:
-        table = self._watcher.thread_jobs.table
-        origins = table.since(self._watcher.loops.since(loop)) if table.origins else []
+        origins = self._watcher.thread_jobs.table.since(self._watcher.loops.since(loop))
         return [each for each in origins if each.detail.loop is loop and (job := each()) and not job.future.done()]
 
     @staticmethod

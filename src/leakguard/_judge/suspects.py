@@ -10,7 +10,6 @@ from leakguard._observe import names
 from leakguard._observe.kinds.base import Kind, Sighting
 from leakguard._observe.ledger import Blame, Finding, Origin, Watch
 from leakguard._observe.loops import Loop
-from leakguard._observe.places import Place
 from leakguard._observe.watcher import Watcher
 
 # Loops close on any thread, so two trials can reach the same suspect at once.
@@ -53,19 +52,32 @@ class Trial(NamedTuple):
 
 def convict(suspects: list[Suspect], when: str) -> None:
     cyclic = tasks_in_cycles([suspect.thing for suspect in suspects if suspect.kind.name == "task"])
+    described: dict[object, dict[str, Any]] = {}  # leaks come in crowds, and each crowd is described once
     with _convicting:
         for kind, origin, thing, blame in suspects:
-            if blame not in (origin.tag or ()) or (sighting := kind.describe(origin, thing)) is None:
+            if blame not in (origin.tag or ()):
                 continue
-            if kind.name == "thread" and not kind.is_live(origin, thing):
-                continue  # it ended while we were describing it
-            fields = leak_fields(kind.name, sighting, origin, blame.watch)
+            watch, likeness = blame.watch, kind.likeness(thing)
+            crowd = likeness and (likeness, id(origin.code), origin.offset, origin.callers, watch)
+            if crowd in described:
+                fields = described[crowd] | {"name": thing.get_name()}
+            elif (sighting := kind.describe(origin, thing)) is None or not kind.is_live(origin, thing):
+                continue  # the second look catches one that ended while we described it
+            else:
+                fields = leak_fields(kind.name, sighting, origin, watch)
+                if crowd:
+                    described[crowd] = fields
+                if sighting.stands_for is not None:
+                    _release(sighting.stands_for, watch)
             fields["judged"], fields["in_cycle"] = when, id(thing) in cyclic
-            blame.watch.findings.append(Finding(blame, origin.serial, origin.parent, fields))
+            watch.findings.append(Finding(blame, origin.serial, origin.parent, fields))
             blame.lead.reported = True
-            for reported in filter(None, (origin, sighting.stands_for)):
-                # Without this watch's blame, neither it nor its later descendants are reported again.
-                reported.tag = reported.tag and tuple(each for each in reported.tag if each.watch is not blame.watch)
+            _release(origin, watch)
+
+
+def _release(origin: Origin, watch: Watch) -> None:
+    """Without this watch's blame, neither it nor its later descendants are reported again."""
+    origin.tag = origin.tag and tuple([blame for blame in origin.tag if blame.watch is not watch])
 
 
 def leak_fields(kind: str, sighting: Sighting, origin: Origin | None, watch: Watch) -> dict[str, Any]:
@@ -73,7 +85,7 @@ def leak_fields(kind: str, sighting: Sighting, origin: Origin | None, watch: Wat
     frame = watch.places.frame
     stack = tuple(frame(place) for place in sighting.stack if place.code.co_name not in _COMPREHENSIONS)
     top = next((place for place in reversed(sighting.stack) if place.is_users), None)
-    site = None if origin is None or origin.code is None else Place(origin.code, origin.offset, origin.module)
+    site = origin.site if origin else None
     return {
         "kind": kind,
         "name": sighting.name,
@@ -96,7 +108,7 @@ _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")  # only Python 3.11 
 
 def _sort_of(suspect: Suspect) -> Passing:
     kind, origin, thing, _ = suspect
-    creator = None if origin.code is None else Place(origin.code, origin.offset, origin.module).function
+    creator = origin.site.function if origin.site else None
     return Passing(kind.name, kind.target(origin, thing).function, creator)
 
 

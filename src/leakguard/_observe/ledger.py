@@ -8,7 +8,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from leakguard._model import DEFAULT_GRACE, Passing, Raised
-from leakguard._observe.places import Place, Places
+from leakguard._observe.places import Place, Places, modules
 
 next_serial = itertools.count(1).__next__
 
@@ -77,10 +77,9 @@ Tag = tuple[Blame, ...]
 class Origin(weakref.ref[Any]):
     """A weak reference to something that started, with the little that we note at that moment."""
 
-    __slots__ = ("__dict__", "code", "module", "offset", "parent", "serial", "tag")
+    __slots__ = ("__dict__", "code", "offset", "parent", "serial", "tag")
 
     code: CodeType | None
-    module: str
     offset: int
     parent: int  # the serial of the task or thread that started it, or 0
     serial: int
@@ -92,8 +91,18 @@ class Origin(weakref.ref[Any]):
     root = False  # the task that a runner was asked to run
     silent = False  # asyncio would not have logged its destruction
 
+    @classmethod
+    def without_site(cls, thing: object, tag: Tag | None) -> "Origin":
+        origin = cls(thing)
+        origin.serial, origin.tag, origin.parent, origin.code, origin.offset = next_serial(), tag, 0, None, 0
+        return origin
+
+    @property
+    def site(self) -> Place | None:
+        return None if self.code is None else Place(self.code, self.offset, modules[self.code.co_filename])
+
     def copy_site(self, other: "Origin") -> None:
-        self.code, self.offset, self.module = other.code, other.offset, other.module
+        self.code, self.offset = other.code, other.offset
         if other.callers:
             self.callers = other.callers
 
@@ -113,8 +122,11 @@ class Table:
     def __init__(self) -> None:
         self.origins: dict[Any, Origin] = {}
         self.limit = 256
+        self.newest = 0  # none that anybody answers for has a higher serial
 
     def add(self, key: object, origin: Origin) -> None:
+        if origin.tag and origin.serial > self.newest:
+            self.newest = origin.serial
         self.origins.pop(key, None)  # a reused key must move to the end
         self.origins[key] = origin
         if len(self.origins) > self.limit:
@@ -129,10 +141,10 @@ class Table:
         most = next_serial() - serial
         while True:
             try:
-                newest = list(itertools.islice(reversed(self.origins.values()), most))
+                newest = [*itertools.islice(reversed(self.origins.values()), most)]
             except RuntimeError:  # another thread added one meanwhile
                 continue
-            return [origin for origin in reversed(newest) if origin() is not None and origin.serial > serial]
+            return [origin for origin in newest[::-1] if origin() is not None and origin.serial > serial]
 
     def shrink(self) -> None:
         origins = self.origins

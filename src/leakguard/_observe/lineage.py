@@ -11,8 +11,8 @@ from contextvars import Context, ContextVar, Token
 from types import FrameType
 from typing import Any
 
-from leakguard._observe.ledger import Origin, Table, Tag, next_serial
-from leakguard._observe.places import PLUMBING, RUNNER, USER, Place, module_of, role_of
+from leakguard._observe.ledger import Origin, Table, Tag
+from leakguard._observe.places import PLUMBING, RUNNER, USER, Place, role_of
 
 running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
 current_task: Callable[[Any], Any] = (
@@ -69,8 +69,7 @@ class Lineage:
 
     def trace(self, thing: object, *, is_task: bool = False) -> Origin:
         """The origin of `thing`, which the caller's stack is starting right now."""
-        origin = Origin(thing)
-        origin.serial = next_serial()
+        origin = Origin.without_site(thing, None)
         loop = running_loop()
         task = None if loop is None else current_task(loop)
         parent = None if task is None else self.tasks.of(task)
@@ -94,14 +93,13 @@ class Lineage:
                 origin.root = True
             frame = frame.f_back
         if frame is not None and role == USER:
-            origin.code, origin.offset, origin.module = frame.f_code, frame.f_lasti, module_of(frame)
+            origin.code, origin.offset = frame.f_code, frame.f_lasti
             if self.callers:
                 origin.callers = self._callers_of(frame)
             if not is_task and self.is_machinery is not None and loop is None and self.is_machinery(frame):
                 origin.tag = None
             return origin
 
-        origin.code, origin.offset, origin.module = None, 0, ""
         if role == RUNNER and loop is None:
             origin.tag, origin.root = None, True
         elif parent is not None and parent.tag is not None:

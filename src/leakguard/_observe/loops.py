@@ -18,7 +18,7 @@ class Judge(Protocol):
     """What the layer above does at the moments when evidence is about to vanish."""
 
     def sweep(self, loop: Loop, cancel_all: Callable[[], object]) -> None: ...
-    def closing(self, loop: Loop) -> None: ...
+    def closing(self, loop: Loop, since: int) -> None: ...
     def collected(self, origin: Origin, task: asyncio.Task[Any]) -> None: ...
 
 
@@ -40,8 +40,7 @@ class Loops:
         self._aiohttp_patched = False
 
         self.each_class(lambda cls: patches.before(cls, "__init__", self._made))
-        self.each_class(lambda cls: patches.before(cls, "close", self._closing))
-        # These close the loop's self-pipe before they call their base, after which it cannot be turned.
+        # Not on their base: they close the loop's self-pipe before they call it, and then it cannot be turned.
         patches.before(asyncio.selector_events.BaseSelectorEventLoop, "close", self._closing)
         if sys.platform == "win32":
             patches.before(asyncio.proactor_events.BaseProactorEventLoop, "close", self._closing)
@@ -87,6 +86,7 @@ class Loops:
     def _class_defined(self, cls: type) -> None:
         if cls.__module__ in ("uvloop", "winloop"):
             self._classes.append(cls)
+            self._patches.before(cls, "close", self._closing)
             for hook in self._class_hooks:
                 hook(cls)
 
@@ -102,7 +102,7 @@ class Loops:
             return  # the collector is closing it, and will tell us of its tasks
         if loop not in self.closed and is_idle(loop):
             self.closed.add(loop)
-            self._judge.closing(loop)
+            self._judge.closing(loop, 0 if known is None else known.since)
             self._open.pop(id(loop), None)
 
     def _guard_runner(self, original: Function) -> Function:
@@ -119,8 +119,8 @@ class Loops:
         """`aiohttp.web.run_app` has a sweep of its own. Older versions stop the app itself with the same function."""
 
         def cancel_tasks(tasks: set[asyncio.Task[Any]], loop: Loop) -> None:
-            origins = map(self._lineage.tasks.of, tasks)
-            if self._patches.active and not any(origin and origin.module == "aiohttp.web" for origin in origins):
+            sites = (origin.site for origin in map(self._lineage.tasks.of, tasks) if origin)
+            if self._patches.active and not any(site and site.module == "aiohttp.web" for site in sites):
                 self._judge.sweep(loop, lambda: original(asyncio.all_tasks(loop), loop))
             else:
                 original(tasks, loop)

@@ -34,8 +34,10 @@ class Patches:
             def patched(subject: object, /, *args: object, **kwargs: object) -> object:
                 __tracebackhide__ = True
                 if self.active:
-                    with self:
+                    try:
                         hook(subject)
+                    except Exception as error:
+                        self.fault(error)
                 return original(subject, *args, **kwargs)
 
             return patched

@@ -19,6 +19,7 @@ _COMPREHENSION = re.compile(r"(?:^|(?:\.<locals>)?\.)<(?:listcomp|setcomp|dictco
 _INSIDE_COMPREHENSION = re.compile(r"<(?:listcomp|setcomp|dictcomp|genexpr)>\.")
 
 roles: dict[str, int] = {}  # by file name; read directly where tasks start
+modules: dict[str, str] = {}  # likewise, so that an origin need not hold its module
 
 
 class Place(NamedTuple):
@@ -48,12 +49,14 @@ def module_of(frame: FrameType) -> str:
 
 def role(file: str, module: str) -> int:
     if file not in roles:
+        modules[file] = module
         roles[file] = _work_out_role(file, module)
     return roles[file]
 
 
 def role_of(frame: FrameType) -> int:
-    return role(frame.f_code.co_filename, module_of(frame))
+    known = roles.get(frame.f_code.co_filename)
+    return role(frame.f_code.co_filename, module_of(frame)) if known is None else known
 
 
 def _work_out_role(file: str, module: str) -> int:

@@ -81,6 +81,8 @@ def builtin_call(frame: types.FrameType) -> str | None:
 def awaited_tasks(task: Any) -> list[asyncio.Task[Any]]:
     """The unfinished tasks that `task` awaits, directly or through `gather`."""
     waiter = task._fut_waiter
+    if type(waiter) is asyncio.Future:
+        return []
     awaited = waiter._children if type(waiter).__name__ == "_GatheringFuture" else [waiter]
     return [each for each in awaited if names.is_a(each, asyncio.Task) and not each.done()]
 

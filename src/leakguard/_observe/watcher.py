@@ -12,6 +12,7 @@ from leakguard._observe.kinds.base import Kind
 from leakguard._observe.kinds.jobs import Jobs
 from leakguard._observe.kinds.pools import Pools
 from leakguard._observe.kinds.processes import Processes
+from leakguard._observe.kinds.task_hooks import TaskHooks
 from leakguard._observe.kinds.tasks import Tasks
 from leakguard._observe.kinds.threads import Threads
 from leakguard._observe.ledger import Blame, Tag, Watch
@@ -36,7 +37,8 @@ class Watcher:
         judge = make_judge(self)
         self.loops = Loops(self.patches, lineage, judge)
         self.pools = Pools(self.patches, lineage, self.loops)
-        self.tasks = Tasks(self.patches, lineage, self.loops, judge)
+        self.tasks = Tasks(lineage.tasks)
+        self.task_hooks = TaskHooks(self.patches, lineage, self.loops, judge)
         self.threads = Threads(self.patches, lineage, self.pools)
         self.processes = Processes(self.patches, lineage, self.pools)
         self.thread_jobs = Jobs(self.pools.thread_jobs, self.threads)
@@ -56,10 +58,18 @@ class Watcher:
         bind = blame.shared is not None or (blame.test is not None and self.loops.any_shared(blame.lead))
         self.lineage.switch((blame,) if blame.enabled else (), bind=bind)
 
+    def has_news(self, since: int) -> bool:
+        """Whether anything that could leak has started after `since`."""
+        for kind in self.kinds:  # noqa: SIM110 - twice for each test, and `any` takes three times as long
+            if kind.table.newest > since:
+                return True
+        return False
+
     def take_census(self, tag: Tag) -> None:
         """Put down to `tag` whatever has appeared without passing a patch."""
-        for kind in self._counted:
-            kind.census(tag)
+        if self.threads.cache_workers or len(self._counted) > 1:
+            for kind in self._counted:
+                kind.census(tag)
 
     def _add(self, watch: Watch) -> None:
         for name in sorted(watch.kinds - {kind.name for kind in self.kinds}):
@@ -111,7 +121,7 @@ def close_watch(watch: Watch) -> None:
         watch.open = False
         _watcher._remove(watch)
         if not _watcher.watches:
-            _watcher.tasks.release()
+            _watcher.task_hooks.release()
             _watcher.patches.undo()
             _watcher = None
 

@@ -1,6 +1,5 @@
 """One guarded pytest run, from its first conftest to its verdict and its exit."""
 
-import dataclasses
 import os
 import posixpath
 from _thread import get_ident
@@ -90,7 +89,9 @@ class Run:
                 if self._owns_process:
                     abandoned.exit_status = lambda: int(session.exitstatus)
         record = records.record_of(self._watch, xdist.worker_id(config))
-        record = dataclasses.replace(record, files=self._suite.files(), leaks=record.leaks if judging else ())
+        record = record._replace(leaks=record.leaks if judging else ())
+        if record.leaks or self._exemptions.entries or self._settings.json or xdist.worker_id(config):
+            record = record._replace(files=self._suite.files())
         close_watch(self._watch)
         if xdist.worker_id(config) is not None:
             xdist.send(config, record)
@@ -107,7 +108,7 @@ class Run:
         config, settings, exemptions = self._config, self._settings, self._exemptions
         if exemptions.entries or settings.json:
             record = with_uncollected(record, config, exemptions.entries)
-        verdict = exemptions.decide(dataclasses.replace(record, exemptions_file=self._exemptions_name), settings.rules)
+        verdict = exemptions.decide(record._replace(exemptions_file=self._exemptions_name), settings.rules)
         changes: list[str] = []
         errors = []
         try:

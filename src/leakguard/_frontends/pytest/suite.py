@@ -1,6 +1,5 @@
 """Keeps track of which tests exist, which were collected and how they went, for judging staleness."""
 
-import dataclasses
 import fnmatch
 import glob
 import os
@@ -69,8 +68,7 @@ def with_uncollected(record: Record, config: pytest.Config, entries: Sequence[En
     ]
     covered = {relative(file, root) for file in _test_files(matches, config)}
     unseen = sorted((suite | covered) - record.files.keys())
-    return dataclasses.replace(
-        record,
+    return record._replace(
         files={**record.files, **dict.fromkeys(unseen, TestFile("no", {}))},
         suite=frozenset(suite),
         searched=frozenset(paths | {relative(top, root) for top in tops}),

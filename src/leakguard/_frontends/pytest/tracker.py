@@ -1,5 +1,6 @@
 """Follows tests and fixtures as they run: names the blame, judges scopes as they end, and fails teardowns."""
 
+import functools
 from collections.abc import Generator
 from typing import Any
 
@@ -14,6 +15,7 @@ from leakguard._judge.suspects import Trial, note_stragglers
 from leakguard._model import InputError, Outcome
 from leakguard._observe.ledger import Blame, Watch
 from leakguard._observe.watcher import Watcher
+from leakguard._report.terminal import error_text
 
 
 class Tracker:
@@ -30,8 +32,13 @@ class Tracker:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         default = self._settings.policy
+        inherited = functools.cache(default.of)
         try:
-            self._policies = {item: policy for item in session.items if (policy := default.of(item)) is not default}
+            for item in session.items:
+                marked = "leakguard" in [marker.name for marker in item.own_markers]
+                policy = default.of(item) if marked or item.parent is None else inherited(item.parent)
+                if policy is not default:
+                    self._policies[item] = policy
         except InputError as error:
             raise pytest.UsageError(f"leakguard: {error}") from None
 
@@ -87,7 +94,7 @@ class Tracker:
     def _end_fixture(self, blame: Blame, scope: str) -> None:
         self._leave(blame)
         blame.ended = True
-        if self._item is not None:
+        if self._item is not None and scope != "session":
             self._scopes.add(blame, scope, self._item)
 
     @pytest.hookimpl(wrapper=True)
@@ -103,11 +110,13 @@ class Tracker:
     def _end_test(self, item: pytest.Item, next_item: pytest.Item | None) -> None:
         watcher, test = self._watcher, self._test
         watcher.take_census(watcher.lineage.ambient)
-        self._scopes.add(test, self._policies.get(item, self._settings.policy).scope, item)
-        due = self._scopes.ended(item, next_item)
-        if test not in due:
+        scope = self._policies.get(item, self._settings.policy).scope
+        if scope != "session":
+            self._scopes.add(test, scope, item)
+        due = self._scopes.ended(item, next_item) if self._scopes.waiting else {}
+        if test not in due and watcher.has_news(test.since):
             note_stragglers(watcher, test)
-        for when in sorted(set(due.values())):
+        for when in sorted(set(due.values())) if due else ():
             blames = {blame for blame in due if due[blame] == when}
             since = min(blame.since for blame in blames)
             grace.judge(Trial(watcher, when, since, lambda blame, blames=blames: blame.lead in blames))  # type: ignore[misc]
@@ -122,26 +131,29 @@ class Tracker:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Here, not in `makereport`: the outcome is final, and a plugin that reruns failures has had its say."""
         item = self._item
-        if item is None or report.nodeid != item.nodeid or not self._watch.open:
+        if item is None or not self._watch.open:  # xdist's controller, or a forked child
             return
-        if report.outcome not in ("passed", "skipped"):
-            self._test.failed, self._outcome = True, "failed"
-        elif self._outcome != "failed":
-            xfailed = report.skipped and hasattr(report, "wasxfail")
-            self._test.failed |= xfailed
-            if report.when == "call" and (report.passed or xfailed):
-                self._outcome = "passed"
-            elif report.skipped and self._outcome == "unreached":
-                self._outcome = "skipped"
+        if report.outcome != "passed":
+            self._note_trouble(report)
+        elif report.when == "call" and self._outcome != "failed":
+            self._outcome = "passed"
         if report.when == "teardown":
             self._suite.outcomes[item] = self._outcome
             if len(self._watch.findings) > self._counted and self._settings.errors_tests:
                 with self._watcher.contain:
                     self._fail_for_leaks(report)
 
-    def _fail_for_leaks(self, report: pytest.TestReport) -> None:
-        from leakguard._report.terminal import error_text
+    def _note_trouble(self, report: pytest.TestReport) -> None:
+        if not report.skipped:  # failed, or about to be rerun
+            self._test.failed, self._outcome = True, "failed"
+        elif hasattr(report, "wasxfail"):
+            self._test.failed = True
+            if report.when == "call" and self._outcome != "failed":
+                self._outcome = "passed"  # it ran, and went as expected
+        if self._outcome == "unreached":
+            self._outcome = "skipped"
 
+    def _fail_for_leaks(self, report: pytest.TestReport) -> None:
         findings = sorted(self._watch.findings[self._counted :], key=lambda finding: finding.serial)
         self._counted += len(findings)
         errors = []

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from leakguard._observe.ledger import Origin, Table, Tag
@@ -39,6 +39,10 @@ class Kind(ABC):
     def describe(self, origin: Origin, thing: Any) -> Sighting | None:
         """None if, on a closer look, it is no leak."""
         return Sighting(self.target(origin, thing))
+
+    def likeness(self, thing: Any) -> Hashable:
+        """Equal for tasks whose descriptions differ only in their names. None if that is not cheap to tell."""
+        return None
 
     def loop_of(self, origin: Origin, thing: Any) -> asyncio.AbstractEventLoop | None:
         """The loop whose shutdown would hide it."""

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Set
 
 from leakguard._observe.kinds.base import Token
-from leakguard._observe.ledger import Origin, Table, Tag, next_serial
+from leakguard._observe.ledger import Origin, Table, Tag
 
 
 class Census:
@@ -18,7 +18,6 @@ class Census:
                 origin.detail = None
         for key in present - self._known.keys():
             token = Token(key)
-            origin = self._known[key] = Origin(token)
-            origin.serial, origin.tag, origin.parent, origin.detail = next_serial(), tag, 0, token
-            origin.code, origin.offset, origin.module = None, 0, ""
+            origin = self._known[key] = Origin.without_site(token, tag)
+            origin.detail = token
             self._table.add(id(token), origin)

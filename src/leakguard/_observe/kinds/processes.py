@@ -13,7 +13,7 @@ from typing import Any
 from leakguard._observe import names, stacks
 from leakguard._observe.kinds.base import Kind, Sighting
 from leakguard._observe.kinds.pools import Pool, Pools
-from leakguard._observe.ledger import Origin, Table, Tag, next_serial
+from leakguard._observe.ledger import Origin, Table, Tag
 from leakguard._observe.lineage import Lineage
 from leakguard._observe.patches import Function, Patches
 
@@ -148,10 +148,7 @@ class Processes(Kind):
     def adopt_unseen(self, tag: Tag | None) -> None:
         """Note children that passed no patch, such as an extension module's."""
         for child in self._unseen():
-            origin = Origin(child)
-            origin.serial, origin.tag, origin.parent = next_serial(), tag, 0
-            origin.code, origin.offset, origin.module = None, 0, ""
-            self._add(child, origin)
+            self._add(child, Origin.without_site(child, tag))
 
     def _unseen(self) -> list[Child]:
         known = {pid for pid, origin in self.table.origins.copy().items() if origin() is not None}

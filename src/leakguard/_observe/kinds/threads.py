@@ -128,7 +128,7 @@ class Threads(Kind):
     def __init__(self, patches: Patches, lineage: Lineage, pools: Pools) -> None:
         self.table = Table()
         self._lineage, self._pools = lineage, pools
-        self._cache_workers: list[Origin] = []
+        self.cache_workers: list[Origin] = []
         lineage.thread_origin = self._current_origin
         patches.before(_Thread, "start", self._starting)
 
@@ -158,10 +158,8 @@ class Threads(Kind):
 
     def census(self, tag: Tag) -> None:
         """A cached worker serves many tests, so it is put down to the one that left it busy."""
-        if not self._cache_workers:
-            return
-        self._cache_workers = [each for each in self._cache_workers if each() is not None and is_running(each())]
-        for origin in self._cache_workers:
+        self.cache_workers = [each for each in self.cache_workers if each() is not None and is_running(each())]
+        for origin in self.cache_workers:
             thread = origin()
             if not is_busy_cache_worker(thread, origin.detail.function):
                 origin.tag = None
@@ -187,7 +185,7 @@ class Threads(Kind):
         pool = self._pools.enlist(origin) if function == POOL_WORKER else None
         origin.detail = Started(Real.clock(), function, pool, is_plugins=origin.tag is None)
         if function in (ANYIO_WORKER, TRIO_WORKER):
-            self._cache_workers.append(origin)
+            self.cache_workers.append(origin)
             origin.tag = None
         elif function in HELPERS:
             origin.tag = None
