@@ -93,3 +93,56 @@ def test_our_own_bug_fails_the_run_but_not_the_users_call(project):
     assert (result.status, result.marked("failure")) == (1, [])
     assert "bug in leakguard itself" in result.output
     assert "1 passed, 1 leakguard failed" in result.last_line
+
+
+def test_mocked_asyncio_classes_do_not_trip_the_judge(project):
+    project.tests("""
+        from unittest import mock
+
+        async def outer():
+            await Pump().start().task
+
+        async def main():
+            kept.append(asyncio.create_task(outer()))
+
+        def test_it():
+            with mock.patch("asyncio.Task"), mock.patch("asyncio.BaseEventLoop"), mock.patch("asyncio.Future"):
+                asyncio.run(main())
+    """)
+    result = project.run()
+    assert (result.blamed, result.report["run"]["faults"]) == ([("test_it", "Pump.drain"), ("test_it", "outer")], [])
+
+
+def test_a_test_that_hits_the_recursion_limit_is_not_our_bug(project):
+    project.tests("""
+        def dive():
+            try:
+                dive()
+            except RecursionError:
+                pass
+            threading.Thread(target=int).start()
+
+        def test_it():
+            dive()
+    """)
+    assert project.run().status == 0
+
+
+def test_it_works_without_the_calls_that_only_posix_has(project):
+    project.write(
+        "windows.py",
+        """
+        import os, signal, sys, time
+        import pytest
+        for module, name in [(os, "waitid"), (os, "posix_spawnp"), (time, "clock_gettime"), (signal, "pthread_kill")]:
+            delattr(module, name)
+        sys.exit(pytest.main(sys.argv[3:]))
+    """,
+    )
+    project.tests("""
+        def test_it():
+            subprocess.run(["true"])
+            kept.append(subprocess.Popen(["sleep", "60"]))
+    """)
+    result = project.python("windows.py", *project.pytest_arguments())
+    assert ([leak["function"] for leak in result.leaks], result.report["run"]["faults"]) == (["sleep"], [])

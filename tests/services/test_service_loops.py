@@ -11,7 +11,8 @@ import time
 
 import pytest
 
-from leakguard.service import Service, State, _Lifecycle
+from leakguard.service import Service, State
+from leakguard.service._lifecycle import Lifecycle
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -108,7 +109,7 @@ async def test_stop_takes_over_when_the_loop_closes_while_it_waits(in_thread, un
 
 
 def test_stop_on_a_paused_loop_says_so_and_completes_when_that_resumes(monkeypatch):
-    monkeypatch.setattr("leakguard.service._POLL_SECONDS", 0.001)
+    monkeypatch.setattr("leakguard.service._run._POLL_SECONDS", 0.001)
     service = Recorder(forever)
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as home:
         home.run(service.start())
@@ -235,11 +236,11 @@ class Contested(Service):
 
 
 async def test_stress_across_threads(in_thread, caplog, monkeypatch):
-    def late_swap(*arguments, swap=_Lifecycle._swap):
+    def late_swap(*arguments, swap=Lifecycle._swap):
         time.sleep(1e-5)  # hands over to another thread between deciding and swapping, where a race would be
         return swap(*arguments)
 
-    monkeypatch.setattr(_Lifecycle, "_swap", late_swap)
+    monkeypatch.setattr(Lifecycle, "_swap", late_swap)
     service = Contested()
     threads = 4
     all_done = threading.Barrier(threads, timeout=60)

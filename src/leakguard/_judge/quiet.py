@@ -7,6 +7,7 @@ import asyncio
 import sys
 import threading
 from _thread import get_ident
+from asyncio import BaseEventLoop  # bound now, since tests mock the package's names
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
@@ -22,7 +23,7 @@ _CONDITION_WAIT = threading.Condition.wait.__code__
 
 def has_ready_callbacks(loop: Any) -> bool | None:
     """None if the loop does not show, as uvloop does not."""
-    return bool(loop._ready) if isinstance(loop, asyncio.BaseEventLoop) else None  # type: ignore[attr-defined]
+    return bool(loop._ready) if isinstance(loop, BaseEventLoop) else None  # type: ignore[attr-defined]
 
 
 def is_quiet(watcher: Watcher, loops: Sequence[Loop], seconds: float) -> bool:

@@ -1,12 +1,12 @@
 """Reads where a task or thread is now, and what that says about why it is still there."""
 
-import asyncio
 import functools
 import itertools
 import linecache
 import re
 import sys
 import types
+from asyncio import Future, Task  # bound now, since tests mock the package's names
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,20 +78,20 @@ def builtin_call(frame: types.FrameType) -> str | None:
     return None
 
 
-def awaited_tasks(task: Any) -> list[asyncio.Task[Any]]:
+def awaited_tasks(task: Any) -> list[Task[Any]]:
     """The unfinished tasks that `task` awaits, directly or through `gather`."""
     waiter = task._fut_waiter
-    if type(waiter) is asyncio.Future:
+    if type(waiter) is Future:
         return []
     awaited = waiter._children if type(waiter).__name__ == "_GatheringFuture" else [waiter]
-    return [each for each in awaited if names.is_a(each, asyncio.Task) and not each.done()]
+    return [each for each in awaited if names.is_a(each, Task) and not each.done()]
 
 
 def awaited_future(task: Any) -> str | None:
     waiter = task._fut_waiter
     if waiter is None:
         return None
-    if names.is_a(waiter, asyncio.Task):
+    if names.is_a(waiter, Task):
         return f"task {names.of_coroutine(waiter.get_coro()).function}"
     return "asyncio.gather" if type(waiter).__name__ == "_GatheringFuture" else "asyncio.Future"
 

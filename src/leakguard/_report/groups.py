@@ -35,7 +35,8 @@ class Group(NamedTuple):
 
         def at(label: str, frame: Frame) -> None:
             place = f"{frame.file}:{frame.line}"
-            facts.append(Fact(label, f"{place} in {frame.function}", sources.get(place)))
+            inside = "" if frame.function == first.function else f" in {frame.function}"
+            facts.append(Fact(label, place + inside, sources.get(place)))
 
         blames = collections.Counter(map(blame_of, self.leaks))
         shown = list(blames.items())[: None if verbose or len(blames) == _MOST_BLAMES + 1 else _MOST_BLAMES]

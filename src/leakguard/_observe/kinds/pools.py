@@ -56,8 +56,9 @@ class Pools:
             jobs = self.thread_jobs if cls.__name__ == "ThreadPoolExecutor" else self.process_jobs
             self._patches.after(cls, "__init__", self._made)
             # A work item exists before any worker can see it, which is not so of the future that `submit` returns.
-            work_item = vars(sys.modules[cls.__module__])["_WorkItem"]
-            self._patches.after(work_item, "__init__", lambda _, args, __: self._submitted(jobs, args[0]))
+            # The module is gone if an in-process pytest run imported it, and then so is all use of this class.
+            if (work_item := getattr(sys.modules.get(cls.__module__), "_WorkItem", None)) is not None:
+                self._patches.after(work_item, "__init__", lambda _, args, __: self._submitted(jobs, args[0]))
 
     def _made(self, result: None, args: tuple[Any, ...], kwargs: object) -> None:
         executor = args[0]

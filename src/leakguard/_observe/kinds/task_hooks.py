@@ -188,12 +188,12 @@ class TaskHooks:
         return call_exception_handler
 
 
-def _half_built_task(loop: Loop) -> asyncio.Task[Any] | None:
+def _half_built_task(loop: Loop) -> Task[Any] | None:
     just_collected = gc.get_count()[0] < 32  # a collection moves the youngest objects up a generation
     for generation in range(3 if just_collected else 1):
         youngest = gc.get_objects(generation)
         for each in reversed(youngest if generation else youngest[-32:]):
-            if names.is_a(each, asyncio.Task) and each._loop is loop and each.get_coro() is None and not each.done():
-                task: asyncio.Task[Any] = each
+            if names.is_a(each, Task) and each._loop is loop and each.get_coro() is None and not each.done():
+                task: Task[Any] = each
                 return task
     return None

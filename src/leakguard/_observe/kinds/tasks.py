@@ -4,6 +4,7 @@ import asyncio
 import gc
 import sys
 import types
+from asyncio import Future, Task  # bound now, since tests mock the package's names
 from collections.abc import Hashable
 from typing import Any
 
@@ -17,14 +18,14 @@ INTERNALS: dict[str, Any] = vars(asyncio.tasks)
 REGISTRY = INTERNALS["_scheduled_tasks" if sys.version_info >= (3, 12) else "_all_tasks"]
 
 
-def everywhere() -> list[asyncio.Task[Any]]:
+def everywhere() -> list[Task[Any]]:
     """The tasks of every loop, watched or not."""
     if sys.version_info >= (3, 14):  # its registry can only be read one loop at a time
-        return [each for each in gc.get_objects() if names.is_a(each, asyncio.Task) and each.get_coro() is not None]
+        return [each for each in gc.get_objects() if names.is_a(each, Task) and each.get_coro() is not None]
     return [task for ref in REGISTRY.data.copy() if (task := ref())] + list(INTERNALS.get("_eager_tasks", ()))
 
 
-def is_pending(task: asyncio.Task[Any]) -> bool:
+def is_pending(task: Task[Any]) -> bool:
     """Pending, and none of the tasks that asyncio and anyio leave to the runner's sweep by design."""
     if task.done():
         return False
@@ -34,7 +35,7 @@ def is_pending(task: asyncio.Task[Any]) -> bool:
     return type(coroutine).__name__ != "async_generator_athrow"  # an async generator's finaliser
 
 
-def describe(task: asyncio.Task[Any]) -> Sighting:
+def describe(task: Task[Any]) -> Sighting:
     coroutine = task.get_coro()
     target = names.of_coroutine(coroutine)
     frames = stacks.of_coroutine(coroutine)
@@ -60,7 +61,7 @@ class Tasks(Kind):
 
     def likeness(self, thing: Any) -> Hashable:
         coroutine = thing.get_coro()
-        if type(coroutine) is not types.CoroutineType or type(thing._fut_waiter) is not asyncio.Future:
+        if type(coroutine) is not types.CoroutineType or type(thing._fut_waiter) is not Future:
             return None
         code, frame = coroutine.cr_code, coroutine.cr_frame
         if frame is None or coroutine.__qualname__ != code.co_qualname or roles.get(code.co_filename) != USER:

@@ -84,7 +84,9 @@ def is_busy_cache_worker(thread: Any, function: str) -> bool:
     """anyio and trio keep idle threads for reuse. Only one that is still in a job can be a leak."""
     if function == ANYIO_WORKER:
         return bool(thread.queue.unfinished_tasks > thread.stopping)  # the order to stop is in the queue too
-    return any(frame.f_code.co_name == "_handle_job" for frame in frames_of(thread))
+    handed_over = names.stored(target_of(thread).bound_to, "_job") is not None
+    # Not all of `_handle_job`: the worker is still in there for a moment after its caller has the result.
+    return handed_over or any(frame.f_code.co_name == "capture" for frame in frames_of(thread))
 
 
 def describe(thread: object, target: names.Target | None = None) -> Sighting | None:
@@ -100,7 +102,7 @@ def describe(thread: object, target: names.Target | None = None) -> Sighting | N
     if names.is_a(thread, _Timer) and not shown:
         waiting_on = "threading.Timer"
     elif shown and target.function != POOL_WORKER:
-        waiting_on = stacks.library_call(shown[1:] or shown[:0]) or stacks.builtin_call(shown[-1])
+        waiting_on = stacks.library_call(shown) or stacks.builtin_call(shown[-1])
     return Sighting(
         target,
         str(names.stored(thread, "_name")),
