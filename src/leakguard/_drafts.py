@@ -1,10 +1,11 @@
 """The exemption that would excuse a leak: what reports offer to paste, and what a baseline writes."""
 
+import os
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from leakguard._model import Entry, Leak, Passing
+from leakguard._model import Entry, Frame, Leak, Passing
 
 _SURROGATES = re.compile("[\ud800-\udfff]+")  # TOML cannot hold them
 
@@ -30,7 +31,7 @@ def draft(leaks: list[Leak], passing: Iterable[Passing]) -> Entry:
     """An entry for leaks that share a subject."""
     subject = Subject.of(leaks[0])
     matchers = {key: _SURROGATES.sub("*", value) for key, value in subject._asdict().items() if value is not None}
-    sites = sorted({f"{leak.created_by.function} ({leak.created_by.file})" for leak in leaks if leak.created_by})
+    sites = sorted({_describe(site) for site in {leak.created_by for leak in leaks} if site})
     reason = "Started outside the project's code."
     if sites:
         reason = f"Started by {', '.join(sites[:2])}{' and others' if sites[2:] else ''}."
@@ -38,6 +39,12 @@ def draft(leaks: list[Leak], passing: Iterable[Passing]) -> Entry:
         reason += " No max: some instances ended by themselves, so the count depends on the machine's speed."
         return Entry(matchers=matchers, reason=reason)
     return Entry(matchers=matchers, reason=reason, max=len(leaks))
+
+
+def _describe(site: Frame) -> str:
+    """The file is committed, so it names no path that only this machine has."""
+    is_projects = site._short_file == site.file and not os.path.isabs(site.file)
+    return f"{site.function} ({site.file})" if is_projects else site.function
 
 
 def by_subject(leaks: Iterable[Leak]) -> dict[Subject, list[Leak]]:

@@ -1,6 +1,7 @@
 """The frozen facts that pass from one layer to the next. Nothing here refers to a live object."""
 
 import datetime
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -26,6 +27,11 @@ class Frame:
     function: str
     file: str
     line: int
+
+    @property
+    def _short_file(self) -> str:
+        """A library's file without the path to this machine's environment."""
+        return re.sub(r"^.*[/\\](?=(?:site|dist)-packages[/\\])", "", self.file)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -105,6 +105,8 @@ def test_overflow_does_not_fall_through(load):
         (ENTRY + "paths = 'a.py::test'", "files and folders"),
         ("[[exemption]]\nkind = 'task'\nreason = 'r'", "at least one of function"),
         ("[[exemption]]\nname = 'x'", "needs a 'reason'"),
+        ("version = '1'", "a number with no quotes"),
+        ("version =\xa01", r"line 1.*version =\\xa01"),
         ("version = 2", "unknown version 2"),
         ("x = " + "[" * 5000, "not valid TOML"),
         (ENTRY.encode("cp1252"), "line 3 is not valid UTF-8"),
@@ -155,6 +157,17 @@ def test_entries_in_an_inline_array_are_rewritten_too(load):
     exemptions.update("prune", judge(exemptions, LEAK))
     exemptions.update("baseline", judge(exemptions, Leak(kind="task", function="new.poll")))
     assert [(entry.title, entry.max) for entry in exemptions.entries] == [("*.run", 1), ("new.poll", 1)]
+
+
+def test_a_baseline_names_no_path_that_only_this_machine_has(load):
+    exemptions = load("")
+    files = ["/opt/lib/pool.py", ".venv/lib/python3.11/site-packages/pool.py", "src/pool.py"]
+    leaks = [
+        Leak(kind="task", function=f"f{n}", created_by=Frame("pool.grow", file, 1)) for n, file in enumerate(files)
+    ]
+    exemptions.update("baseline", judge(exemptions, *leaks))
+    reasons = [entry.reason for entry in exemptions.entries]
+    assert reasons == ["Started by pool.grow.", "Started by pool.grow.", "Started by pool.grow (src/pool.py)."]
 
 
 def test_a_failed_write_leaves_the_old_file_whole(load, monkeypatch):

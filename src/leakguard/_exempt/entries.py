@@ -4,6 +4,7 @@ import datetime
 import difflib
 import os
 import posixpath
+import re
 import tomllib
 from collections.abc import Collection
 from typing import Any
@@ -23,11 +24,13 @@ def parse(document: Document, folder: str = ".") -> list[Entry]:
     try:
         data = tomllib.loads(document.text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{document.path}: not valid TOML: {error}") from None
+        raise InputError(f"{document.path}: not valid TOML: {error}{_line_of(error, document)}") from None
     where = str(document.path)
     try:
         version = data.get("version", VERSION)
-        if type(version) is not int or version != VERSION:
+        if type(version) is not int:
+            raise InputError(f"'version' must be a number with no quotes, not {version!r}")
+        if version != VERSION:
             raise InputError(f"unknown version {version!r}; this leakguard reads version = {VERSION}")
         _check_keys(data, ("version", "exemption"))
         tables = data.get("exemption", [])
@@ -41,6 +44,13 @@ def parse(document: Document, folder: str = ".") -> list[Entry]:
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
     return entries
+
+
+def _line_of(error: Exception, document: Document) -> str:
+    """The line as Python would spell it, which shows a pasted non-breaking space or curly quote for what it is."""
+    where = re.search(r"at line (\d+)", str(error))
+    line = document.text.split("\n")[int(where[1]) - 1] if where else None
+    return "" if line is None else f": {line.replace(BACKSLASH, chr(92))[:100]!a}"
 
 
 def _check_keys(table: dict[str, Any], known: Collection[str]) -> None:

@@ -34,9 +34,9 @@ class Group(NamedTuple):
         first, facts = self.first, []
 
         def at(label: str, frame: Frame) -> None:
-            place = f"{frame.file}:{frame.line}"
+            source = sources.get(f"{frame.file}:{frame.line}")
             inside = "" if frame.function == first.function else f" in {frame.function}"
-            facts.append(Fact(label, place + inside, sources.get(place)))
+            facts.append(Fact(label, f"{frame.file if verbose else frame._short_file}:{frame.line}{inside}", source))
 
         blames = collections.Counter(map(blame_of, self.leaks))
         shown = list(blames.items())[: None if verbose or len(blames) == _MOST_BLAMES + 1 else _MOST_BLAMES]
