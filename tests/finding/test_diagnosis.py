@@ -12,6 +12,9 @@ def test_waiting_on(project):
         async def in_future(): await asyncio.Future()
         async def in_task(task): await task
         async def in_read(reader): await reader.readline()
+        async def in_group():
+            async with asyncio.TaskGroup() as group:
+                group.create_task(in_sleep())
         def in_event(): threading.Event().wait()
         def in_time_sleep(): time.sleep(99)
         def in_recv(sock): sock.recv(1)
@@ -19,7 +22,7 @@ def test_waiting_on(project):
         async def test_it():
             kept.extend(pair := socket.socketpair())
             sleeper = asyncio.create_task(in_sleep())
-            others = [in_queue(), in_future(), in_task(sleeper), in_read(asyncio.StreamReader())]
+            others = [in_queue(), in_future(), in_group(), in_task(sleeper), in_read(asyncio.StreamReader())]
             kept.extend(map(asyncio.create_task, others))
             for target, *args in [[in_event], [in_time_sleep], [in_recv, pair[0]]]:
                 threading.Thread(target=target, args=args, daemon=True).start()
@@ -30,6 +33,7 @@ def test_waiting_on(project):
         "future": "asyncio.Future",
         "task": "task test_it.in_sleep",
         "read": "asyncio.StreamReader.readline",
+        "group": "asyncio.TaskGroup.__aexit__",
         "event": "threading.Event.wait",
         "time_sleep": "time.sleep",
         "recv": "socket.socket.recv",

@@ -173,14 +173,20 @@ def test_comprehensions_and_generators_are_named_alike_on_every_python(project):
             await asyncio.sleep(99)
             yield
 
+        class Reply:
+            def __await__(self):
+                return asyncio.sleep(99).__await__()
+
         async def consume():
             return [item async for item in feed()]
 
         async def test_it():
             kept.extend([asyncio.create_task(consume()) for _ in "a"])
             kept.append(asyncio.ensure_future(anext(feed())))
+            kept.append(asyncio.ensure_future(Reply()))
     """)
-    consume, feed = project.run().leaks
+    consume, feed, reply = project.run().leaks
+    assert reply["function"] == "test_it.Reply"
     assert consume["created_by"]["function"] == "test_it.test_it"
     assert [frame["function"] for frame in consume["stack"]] == [
         "test_it.consume",

@@ -137,6 +137,21 @@ def test_a_cached_worker_leaks_only_while_it_is_in_a_job(project):
     assert result.blamed == [("test_anyio", "stuck"), ("test_trio", "stuck")]
 
 
+def test_a_thread_that_raises_during_the_grace_is_noted(project):
+    project.tests("""
+        def test_it():
+            kept.append(loop := asyncio.new_event_loop())
+            loop.call_soon((in_grace := threading.Event()).set)  # only the grace runs this loop
+            def give_up():
+                in_grace.wait()
+                raise LookupError("no such printer")
+            threading.Thread(target=give_up).start()
+    """)
+    result = project.run("--leakguard-grace=30")
+    assert (result.status, result.leaks) == (0, [])
+    assert "raised during the grace: LookupError: no such printer" in result.output
+
+
 def test_threads_that_plugins_start_for_themselves(project):
     project.write(
         "uploader.py",

@@ -84,9 +84,13 @@ def _steps(trial: Trial, suspects: list[Suspect], loops: Sequence[Loop] | None) 
     start = Real.clock()
     if any(_is_open_pools_worker(suspect) for suspect in suspects):
         gc.collect()  # a pool that is garbage dismisses its workers
+    futures: dict[int, object] = {}  # by the suspect's serial
     while suspects:
+        for kind, origin, thing, _ in suspects:
+            if origin.serial not in futures:
+                futures[origin.serial] = kind.future_of(thing)
         ready: list[bool | None] = []
-        for _ in range(_BURST):
+        for _turn in range(_BURST):
             yield
             ready = [None] if loops is None else [has_ready_callbacks(loop) for loop in loops]
             if all(each is False for each in ready):
@@ -101,7 +105,9 @@ def _steps(trial: Trial, suspects: list[Suspect], loops: Sequence[Loop] | None) 
             yield  # one may be about to, from a callback or from a thread that has just ended
             suspects = trial.suspects()
         still = {id(suspect.origin) for suspect in suspects}
-        acquit(suspect for suspect in earlier if id(suspect.origin) not in still)
+        for suspect in earlier:
+            if id(suspect.origin) not in still:
+                acquit(suspect, futures.get(suspect.origin.serial))
 
         if quiet and all(suspect.kind.foreseeable and suspect.blame.grace <= elapsed + left for suspect in suspects):
             convict(suspects, trial.when)

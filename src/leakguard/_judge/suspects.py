@@ -1,7 +1,7 @@
 """Lists what is due to be judged, and turns the survivors into findings."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from leakguard._judge.cycles import tasks_in_cycles
@@ -112,16 +112,14 @@ def _sort_of(suspect: Suspect) -> Passing:
     return Passing(kind.name, kind.target(origin, thing).function, creator)
 
 
-def acquit(suspects: Iterable[Suspect]) -> None:
-    """Note how suspects ended during the grace."""
-    for suspect in suspects:
-        future, watch = suspect.kind.future_of(suspect.thing), suspect.blame.watch
-        if future is not None and (not future.done() or future.cancelled()):
-            continue
-        sort = _sort_of(suspect)
-        watch.passing.add(sort)
-        if future is not None and (error := future.exception()) is not None:
-            watch.raised.add(Raised(sort.function, suspect.blame.test, _describe_error(error)))
+def acquit(suspect: Suspect, future: Any) -> None:
+    """Note how a suspect ended during the grace. `future` is from `Kind.future_of`."""
+    if future is not None and future.cancelled():
+        return
+    sort, watch = _sort_of(suspect), suspect.blame.watch
+    watch.passing.add(sort)
+    if future is not None and future.done() and (error := future.exception()) is not None:
+        watch.raised.add(Raised(sort.function, suspect.blame.test, _describe_error(error)))
 
 
 def _describe_error(error: BaseException) -> str:
@@ -135,5 +133,5 @@ def _describe_error(error: BaseException) -> str:
 def note_stragglers(watcher: Watcher, lead: Blame) -> None:
     """Remember what has outlived this test, to count those that end before they are judged."""
     for suspect in Trial(watcher, "", lead.since, lambda blame: blame.lead is lead).suspects():
-        if suspect.kind.name != "thread" or suspect.kind is not watcher.threads or suspect.origin.detail.pool is None:
+        if suspect.kind is not watcher.threads or suspect.origin.detail.pool is None:  # a worker's job counts instead
             lead.watch.stragglers[suspect.origin.serial] = _sort_of(suspect)

@@ -19,6 +19,9 @@ _WRAPPERS = {
     "anyio._core._tasks.TaskHandle._run_coro": ("self", "_coro"),
     "anyio._backends._asyncio.AsyncIOBackend.run.<locals>.wrapper": ("func",),
     "anyio.from_thread.BlockingPortal._call_func": ("func",),
+    "asyncio.runners.Runner.run.<locals>._wrap_awaitable": ("awaitable",),
+    "asyncio.tasks._wrap_awaitable": ("awaitable",),
+    "asyncio.tasks.ensure_future.<locals>._wrap_awaitable": ("awaitable",),
     "uvloop.run.<locals>.wrapper": ("main",),
 }
 _PREFIXES: dict[type, str] = {types.CoroutineType: "cr", types.GeneratorType: "gi", types.AsyncGeneratorType: "ag"}

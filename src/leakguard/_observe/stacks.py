@@ -16,8 +16,8 @@ from leakguard._observe.places import USER, Place, module_of, role_of
 _STOP_METHODS = ("stop", "aclose", "close", "shutdown")
 _BLOCKING_BUILTINS = {"accept", "acquire", "get", "poll", "read", "readline", "recv", "recv_into", "recvfrom", "select"}
 _BLOCKING_BUILTINS |= {"sleep", "waitpid"}
-# Their frames come and go between Python versions, and what they wrap says more.
-_PASS_THROUGH = ("wait_for", "wait_for.<locals>")
+_PRIVATE = re.compile(r"<|(?:^|\.)_(?!_aexit__)\w*$|^worker$")
+_PASS_THROUGH = ("wait_for", "__aexit__")  # what they wait in says more, if there is anything
 
 
 def of_thread(ident: int | None) -> list[types.FrameType]:
@@ -46,10 +46,10 @@ def from_entry(frames: list[types.FrameType], function: str) -> list[types.Frame
 def library_call(frames: Sequence[types.FrameType]) -> str | None:
     """The library function that the user's innermost frame is waiting in, under its public name."""
     inner = list(itertools.takewhile(lambda frame: role_of(frame) != USER, reversed(frames)))[::-1]
-    public = [frame for frame in inner if not frame.f_code.co_name.startswith(("_", "<"))]
+    public = [frame for frame in inner if not _PRIVATE.search(frame.f_code.co_qualname)]
     if not public:
         return None
-    frame = next((frame for frame in public if frame.f_code.co_qualname not in _PASS_THROUGH), public[0])
+    frame = next((frame for frame in public if frame.f_code.co_name not in _PASS_THROUGH), public[0])
     return _public_name(module_of(frame), frame.f_code.co_qualname)
 
 

@@ -49,7 +49,7 @@ class Kind(ABC):
         return None
 
     def future_of(self, thing: Any) -> Any:
-        """The future that tells how it ended, if there is one."""
+        """A future that will tell how this suspect ends, if that can be known."""
         return None
 
     def census(self, tag: Tag) -> None:  # noqa: B027 - most kinds pass a patch as they start

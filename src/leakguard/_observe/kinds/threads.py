@@ -1,7 +1,9 @@
 """Threads of the `threading` module, the workers of thread pools among them."""
 
+import sys
 import threading
 from _thread import get_ident
+from concurrent.futures import Future
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -151,6 +153,18 @@ class Threads(Kind):
             return None  # it is judged when that job is
         sighting = describe(thing, names.Target(POOL_WORKER, True))
         return sighting and sighting._replace(likely_fix="concurrent.futures.ThreadPoolExecutor.shutdown")
+
+    def future_of(self, thing: Any) -> "Future[None]":
+        """It is done only if the thread raises. The hook that `threading` calls then is still called."""
+        future: Future[None] = Future()
+        report = names.stored(thing, "_invoke_excepthook")
+
+        def raised(thread: object) -> None:
+            future.set_exception(sys.exception())
+            report(thread)
+
+        object.__setattr__(thing, "_invoke_excepthook", raised)
+        return future
 
     def describe_job(self, origin: Origin, item: object, target: names.Target) -> Sighting | None:
         for thread in list(_INTERNALS["_active"].values()):
