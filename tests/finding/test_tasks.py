@@ -265,3 +265,29 @@ def test_a_grace_of_zero_runs_ready_callbacks_and_waits_for_nothing(project):
             kept.append(asyncio.create_task(asyncio.sleep(0.45)))
     """)
     assert project.run("--leakguard-grace=0").blamed == [("test_short_sleep", "tasks.sleep")]
+
+
+@pytest.mark.parametrize("factory", LOOPS)
+def test_a_task_factory_is_not_the_creator(project, factory):
+    project.tests(f"""
+        import anyio, uvloop
+
+        def make(loop, coroutine, **options):
+            return asyncio.Task(coroutine, loop=loop, **options)
+
+        def new_loop():
+            loop = {factory}()
+            loop.set_task_factory(make)
+            return loop
+
+        @pytest.fixture
+        def anyio_backend():
+            return "asyncio", dict(loop_factory=new_loop)
+
+        @pytest.mark.anyio
+        async def test_it():
+            Pump().start()
+            kept.append(asyncio.ensure_future(asyncio.sleep(99)))
+    """)
+    result = project.run("-p", "anyio", "--asyncio-mode=strict", "--leakguard-grace=0")
+    assert [leak["created_by"]["function"] for leak in result.leaks] == ["workers.Pump.start", "test_it.test_it"]

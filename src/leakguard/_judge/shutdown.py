@@ -23,8 +23,7 @@ class LoopJudge:
         self._watcher = watcher
 
     def closing(self, loop: Loop, since: int) -> None:
-        if self._watcher.has_news(since):
-            grace.judge(Trial(self._watcher, "when its event loop closed", since, lambda blame: True, loop))
+        grace.judge(Trial(self._watcher, "when its event loop closed", since, lambda blame: True, loop))
 
     def collected(self, origin: Origin, task: asyncio.Task[Any]) -> None:
         blames = [blame for blame in origin.tag or () if blame.watch.open and "task" in blame.watch.kinds]

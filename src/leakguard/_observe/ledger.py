@@ -11,6 +11,8 @@ from leakguard._model import DEFAULT_GRACE, Passing, Raised
 from leakguard._observe.places import Place, Places, modules
 
 next_serial = itertools.count(1).__next__
+NEWEST = [0]
+"""The highest serial that anybody answers for. Most tests start nothing, and one comparison with this tells so."""
 
 
 class Watch:
@@ -122,11 +124,10 @@ class Table:
     def __init__(self) -> None:
         self.origins: dict[Any, Origin] = {}
         self.limit = 256
-        self.newest = 0  # none that anybody answers for has a higher serial
 
     def add(self, key: object, origin: Origin) -> None:
-        if origin.tag and origin.serial > self.newest:
-            self.newest = origin.serial
+        if origin.tag and origin.serial > NEWEST[0]:
+            NEWEST[0] = origin.serial
         self.origins.pop(key, None)  # a reused key must move to the end
         self.origins[key] = origin
         if len(self.origins) > self.limit:

@@ -67,8 +67,9 @@ class Lineage:
                 with contextlib.suppress(RuntimeError):  # we are inside it, so it is bound already
                     context.run(BLAME.set, tag)
 
-    def trace(self, thing: object, *, is_task: bool = False) -> Origin:
-        """The origin of `thing`, which the caller's stack is starting right now."""
+    def trace(self, thing: object, *, task_caller: FrameType | None = None) -> Origin:
+        """The origin of `thing`, which this stack is starting right now. For a task, look from `task_caller` out."""
+        is_task = task_caller is not None
         origin = Origin.without_site(thing, None)
         loop = running_loop()
         task = None if loop is None else current_task(loop)
@@ -83,7 +84,7 @@ class Lineage:
         origin.tag = self.with_blocks(tag) if self.blocks_open else tag
         origin.parent = 0 if parent is None else parent.serial
 
-        frame: FrameType | None = sys._getframe(1)
+        frame: FrameType | None = task_caller or sys._getframe(1)
         role = PLUMBING
         while frame is not None:
             role = role_of(frame)

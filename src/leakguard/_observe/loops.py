@@ -4,10 +4,11 @@ import asyncio
 import sys
 import weakref
 from _thread import get_ident
+from asyncio import all_tasks
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from leakguard._observe.ledger import Blame, Origin, next_serial
+from leakguard._observe.ledger import NEWEST, Blame, Origin, next_serial
 from leakguard._observe.lineage import Lineage
 from leakguard._observe.patches import Function, Patches
 
@@ -32,7 +33,6 @@ class OpenLoop(weakref.ref[Loop]):
 
 class Loops:
     def __init__(self, patches: Patches, lineage: Lineage, judge: Judge) -> None:
-        self.closed: weakref.WeakSet[Loop] = weakref.WeakSet()
         self._open: dict[int, OpenLoop] = {}
         self._patches, self._lineage, self._judge = patches, lineage, judge
         self._classes: list[type] = [asyncio.BaseEventLoop]
@@ -68,9 +68,12 @@ class Loops:
             self._aiohttp_patched = True
             self._patches.wrap(web, "_cancel_tasks", self._guard_aiohttp)
 
-    def any_shared(self, lead: Blame) -> bool:
-        """Whether a loop that `lead` did not make is open."""
-        return bool(self._open) and any(known.lead is not lead and known() for known in list(self._open.values()))
+    def was_judged(self, loop: Loop) -> bool:
+        return id(loop) not in self._open and loop.is_closed()
+
+    def any_shared(self, blame: Blame) -> bool:
+        """Whether a loop that another test or a wider fixture made is open."""
+        return any(each.lead is not blame.lead and each() for each in [*self._open.values()]) if self._open else False
 
     def idle(self) -> list[Loop]:
         """The open loops that are not running, and that no other live thread may be about to run."""
@@ -100,14 +103,18 @@ class Loops:
         known = self._open.get(id(loop))
         if known is not None and known() is None:
             return  # the collector is closing it, and will tell us of its tasks
-        if loop not in self.closed and is_idle(loop):
-            self.closed.add(loop)
-            self._judge.closing(loop, 0 if known is None else known.since)
+        if is_idle(loop):
+            since = 0 if known is None else known.since
+            if NEWEST[0] > since:
+                self._judge.closing(loop, since)
             self._open.pop(id(loop), None)
 
     def _guard_runner(self, original: Function) -> Function:
         def cancel_all_tasks(loop: Loop) -> None:
             __tracebackhide__ = True
+            known = self._open.get(id(loop))
+            if known is not None and known.since > NEWEST[0] and not all_tasks(loop):
+                return  # which is all that the original would do
             if self._patches.active and is_idle(loop):
                 self._judge.sweep(loop, lambda: original(loop))
             else:
@@ -121,7 +128,7 @@ class Loops:
         def cancel_tasks(tasks: set[asyncio.Task[Any]], loop: Loop) -> None:
             sites = (origin.site for origin in map(self._lineage.tasks.of, tasks) if origin)
             if self._patches.active and not any(site and site.module == "aiohttp.web" for site in sites):
-                self._judge.sweep(loop, lambda: original(asyncio.all_tasks(loop), loop))
+                self._judge.sweep(loop, lambda: original(all_tasks(loop), loop))
             else:
                 original(tasks, loop)
 

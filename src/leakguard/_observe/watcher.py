@@ -55,15 +55,8 @@ class Watcher:
     def switch(self, blame: Blame) -> None:
         """Make `blame` the test or fixture that is running."""
         self.take_census(self.lineage.ambient)
-        bind = blame.shared is not None or (blame.test is not None and self.loops.any_shared(blame.lead))
+        bind = blame.shared is not None or (blame.test is not None and self.loops.any_shared(blame))
         self.lineage.switch((blame,) if blame.enabled else (), bind=bind)
-
-    def has_news(self, since: int) -> bool:
-        """Whether anything that could leak has started after `since`."""
-        for kind in self.kinds:  # noqa: SIM110 - twice for each test, and `any` takes three times as long
-            if kind.table.newest > since:
-                return True
-        return False
 
     def take_census(self, tag: Tag) -> None:
         """Put down to `tag` whatever has appeared without passing a patch."""

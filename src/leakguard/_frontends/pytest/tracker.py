@@ -13,7 +13,7 @@ from leakguard._frontends.pytest.suite import Suite
 from leakguard._judge import grace, records
 from leakguard._judge.suspects import Trial, note_stragglers
 from leakguard._model import InputError, Outcome
-from leakguard._observe.ledger import Blame, Watch
+from leakguard._observe.ledger import NEWEST, Blame, Watch
 from leakguard._observe.watcher import Watcher
 from leakguard._report.terminal import error_text
 
@@ -26,7 +26,7 @@ class Tracker:
         self._policies: dict[pytest.Item, Policy] = {}  # only those that a marker changes
         self._running = [nobody]  # then the test, then the fixtures that are being set up or torn down
         self._item: pytest.Item | None = None
-        self._test = nobody
+        self._test, self._policy = nobody, settings.policy
         self._outcome: Outcome = "unreached"
         self._counted = 0  # findings that the tally has seen
 
@@ -44,12 +44,16 @@ class Tracker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if self._watch.open:
-            with self._watcher.contain:
-                self._item, self._outcome = item, "unreached"
-                self._test = self._blame(item, self._policies.get(item, self._settings.policy))
-                self._running[1:] = [self._test]
-                self._watcher.switch(self._test)
+        if not self._watch.open:
+            return
+        try:  # in the hooks that every test passes, `try` is measurably cheaper than `with contain`
+            self._item, self._outcome = item, "unreached"
+            self._policy = self._policies.get(item, self._settings.policy)
+            self._test = self._blame(item, self._policy)
+            self._running[1:] = [self._test]
+            self._watcher.switch(self._test)
+        except Exception as error:
+            self._watcher.patches.fault(error)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(
@@ -57,7 +61,8 @@ class Tracker:
     ) -> Generator[None, object, object]:
         __tracebackhide__ = True
         blame = None
-        if self._item is not None and self._watch.open:
+        # pytest-asyncio's loop for one test is that test's own.
+        if fixturedef.argname != "_function_scoped_runner" and self._item is not None and self._watch.open:
             with self._watcher.contain:
                 blame = self._enter_fixture(fixturedef, request, self._item)
         if blame is None:
@@ -75,10 +80,8 @@ class Tracker:
 
     def _enter_fixture(
         self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest, item: pytest.Item
-    ) -> Blame | None:
+    ) -> Blame:
         if request.scope == "function":
-            if getattr(fixturedef.func, "__module__", None) in ("pytest_asyncio.plugin", "_pytest.python"):
-                return None  # a loop or a parameter, on every test: it starts nothing of the user's
             blame = self._test.for_fixture(fixturedef.argname)
             fixturedef.addfinalizer(lambda: self._leave(blame))
         else:
@@ -104,24 +107,26 @@ class Tracker:
             return (yield)
         finally:
             if item is self._item and self._watch.open:
-                with self._watcher.contain:
+                try:
                     self._end_test(item, nextitem)
+                except Exception as error:
+                    self._watcher.patches.fault(error)
 
     def _end_test(self, item: pytest.Item, next_item: pytest.Item | None) -> None:
-        watcher, test = self._watcher, self._test
-        watcher.take_census(watcher.lineage.ambient)
-        scope = self._policies.get(item, self._settings.policy).scope
-        if scope != "session":
-            self._scopes.add(test, scope, item)
-        due = self._scopes.ended(item, next_item) if self._scopes.waiting else {}
-        if test not in due and watcher.has_news(test.since):
-            note_stragglers(watcher, test)
-        for when in sorted(set(due.values())) if due else ():
-            blames = {blame for blame in due if due[blame] == when}
-            since = min(blame.since for blame in blames)
-            grace.judge(Trial(watcher, when, since, lambda blame, blames=blames: blame.lead in blames))  # type: ignore[misc]
-        test.ended = True
+        test = self._test
         self.end_tests()
+        if self._policy.scope != "session":
+            self._scopes.add(test, self._policy.scope, item)
+        due = self._scopes.ended(item, next_item) if self._scopes.waiting else {}
+        if NEWEST[0] > test.since and test not in due:
+            note_stragglers(self._watcher, test)
+        for when in sorted(set(due.values())) if due else ():
+            self._judge({blame for blame in due if due[blame] == when}, when)
+        test.ended = True
+
+    def _judge(self, blames: set[Blame], when: str) -> None:
+        since = min(blame.since for blame in blames)
+        grace.judge(Trial(self._watcher, when, since, lambda blame: blame.lead in blames))
 
     def end_tests(self) -> None:
         del self._running[1:]

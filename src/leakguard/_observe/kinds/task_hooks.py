@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import inspect
 import sys
 import types
 from _thread import get_ident
@@ -10,7 +11,7 @@ from typing import Any
 
 from leakguard._observe import names
 from leakguard._observe.kinds.tasks import INTERNALS, REGISTRY, is_pending
-from leakguard._observe.ledger import Origin, next_serial
+from leakguard._observe.ledger import NEWEST, Origin, next_serial
 from leakguard._observe.lineage import Lineage, current_task, running_loop
 from leakguard._observe.loops import Judge, Loop, Loops
 from leakguard._observe.patches import Function, Patches
@@ -21,6 +22,8 @@ _SHUTDOWN_STEPS = {
     id(getattr(step, "__code__", step))
     for step in (asyncio.BaseEventLoop.shutdown_asyncgens, asyncio.BaseEventLoop.shutdown_default_executor)
 }
+_CREATE_TASK = getattr(asyncio.tasks.create_task, "__code__", None)
+_LOOP_CREATE_TASK = inspect.unwrap(asyncio.BaseEventLoop.create_task).__code__
 _BETWEEN = (LOOP, PLUMBING)
 _DESTROYED = "Task was destroyed but it is pending!"
 
@@ -63,7 +66,11 @@ class TaskHooks:
         on_death, enrol = (REGISTRY._remove, REGISTRY.data.add) if register else (None, None)
         depth = 1 if register else 2
 
+        removals = getattr(REGISTRY, "_pending_removals", ())
+        latest: Any = lambda: None  # noqa: E731 - then the origin of the last task to start another
+
         def note(task: Any) -> None:
+            nonlocal latest
             if not patches.active:
                 if register is not None:
                     register(task)
@@ -78,7 +85,17 @@ class TaskHooks:
                 if loop is None and id(getattr(task.get_coro(), "cr_code", None)) in _SHUTDOWN_STEPS:
                     origins.pop(id(task), None)
                     return
-                frame: Any = getframe(depth)
+                # Each frame that we look at costs as much as all our notes, so skip the loop's `create_task`.
+                try:
+                    frame: Any = getframe(2)
+                    frame = frame.f_back if frame.f_code is _CREATE_TASK else None
+                except ValueError:
+                    frame = None
+                if frame is None:
+                    frame = getframe(depth)
+                    if register and frame.f_code is not _LOOP_CREATE_TASK:
+                        frame = _past_task_factory(frame, task)
+                start = frame
                 while (role := roles.get((code := frame.f_code).co_filename)) == PLUMBING and (back := frame.f_back):
                     frame = back
                 if loop is None:
@@ -89,23 +106,24 @@ class TaskHooks:
                         origin.root = True
                     else:
                         loops.driven(task.get_loop())
-                        origin = lineage.trace(task, is_task=True)
+                        origin = lineage.trace(task, task_caller=start)
                 elif (
                     role == USER
                     and not (lineage.blocks_open or lineage.callers or lineage.acting)
-                    and (parent := origins.get(id(creator := current_task(loop)))) is not None
-                    and parent() is creator
+                    and (creator := current_task(loop)) is not None
+                    and ((parent := latest)() is creator or (parent := table.of(creator)) is not None)
                     and ((tag := parent.tag) is not None or get_ident() == lineage.main)
                 ):
+                    latest = parent
                     origin.tag = lineage.ambient if tag is None else tag
                     origin.parent = parent.serial
                     origin.code = code
                     origin.offset = frame.f_lasti
                 else:
-                    origin = lineage.trace(task, is_task=True)
+                    origin = lineage.trace(task, task_caller=start)
                 origin.serial = serial = next_serial()
-                if origin.tag and serial > table.newest:  # from here on, `Table.add`, inlined
-                    table.newest = serial
+                if origin.tag and serial > NEWEST[0]:  # from here on, `Table.add`, inlined
+                    NEWEST[0] = serial
                 origins.pop(key := id(task), None)
                 origins[key] = origin
                 if len(origins) > table.limit:
@@ -113,15 +131,14 @@ class TaskHooks:
             except Exception as error:
                 patches.fault(error)
 
-        removals = getattr(REGISTRY, "_pending_removals", ())
         return note
 
     def _watch_create_task(self, original: Function) -> Function:
         patches, note = self._patches, self._note
 
-        def create_task(loop: Loop, /, *args: object, **kwargs: object) -> object:
+        def create_task(loop: Loop, coro: object, **kwargs: object) -> object:
             __tracebackhide__ = True
-            task = original(loop, *args, **kwargs)
+            task = original(loop, coro, **kwargs) if kwargs else original(loop, coro)
             try:
                 if patches.active and (type(task) is Task or names.is_a(task, Task)):
                     if (made := task._source_traceback) and made[-1].filename == __file__:
@@ -139,19 +156,21 @@ class TaskHooks:
     def _watch_direct_construction(self, original: Function) -> Function:
         """On Python 3.14, all that `Task(...)` calls is `get_debug`, when the task is one of the youngest objects."""
         patches, getframe = self._patches, sys._getframe
-        handle_init = asyncio.Handle.__init__.__code__
+        # The hot callers. They make no task, or one that `_watch_create_task` sees.
+        handle_init, base = asyncio.Handle.__init__.__code__, _LOOP_CREATE_TASK
         other_sites: dict[tuple[int, int], types.CodeType] = {}  # those that turned out to make no task
 
         def get_debug(loop: Loop) -> object:
-            frame = getframe().f_back
-            if frame is not None and (code := frame.f_code) is not handle_init and patches.active:
-                site = id(code), frame.f_lasti
-                if site not in other_sites:
-                    with patches:
-                        if code.co_name != "create_task" and (task := _half_built_task(loop)) is not None:
-                            self._note(task)
-                        else:
-                            other_sites[site] = code
+            try:
+                code = (frame := getframe(1)).f_code
+            except ValueError:  # called by a loop that has no Python below it
+                return original(loop)
+            if code is not handle_init and code is not base and (site := (id(code), frame.f_lasti)) not in other_sites:
+                with patches:
+                    if patches.active and code.co_filename != __file__ and (task := _half_built_task(loop)) is not None:
+                        self._note(task)
+                    else:
+                        other_sites[site] = code
             return original(loop)
 
         return get_debug
@@ -179,13 +198,26 @@ class TaskHooks:
                     # The collector has cleared the weak reference, so only the id is left to go by. A task whose
                     # constructor failed on a closed loop was never noted, and may have a dead one's id.
                     if origin is not None and task is not None and origin() in (None, task):
-                        if loop not in self._loops.closed and is_pending(task):
+                        if not self._loops.was_judged(loop) and is_pending(task):
                             self._judge.collected(origin, task)
                         if origin.silent:
                             return None
             return original(loop, context)
 
         return call_exception_handler
+
+
+def _past_task_factory(caller: types.FrameType, task: Task[Any]) -> types.FrameType:
+    """A task factory makes every task on its loop, so whoever asked it for this one is the creator."""
+    factory = task.get_loop().get_task_factory()
+    frame: types.FrameType | None = None if factory is None else caller
+    for _ in range(5):
+        if frame is None or frame.f_code.co_flags & inspect.CO_COROUTINE:
+            break
+        if frame.f_code is _LOOP_CREATE_TASK or frame.f_code is getattr(factory, "__code__", None):
+            caller = frame.f_back or frame
+        frame = frame.f_back
+    return caller
 
 
 def _half_built_task(loop: Loop) -> Task[Any] | None:
