@@ -180,3 +180,19 @@ def test_a_failed_test_gets_no_second_error(project):
     result = project.run()
     assert [leak["after_failure"] for leak in result.leaks] == [True, False]
     assert (result.marked("failure"), result.marked("error")) == (["test_fails"], ["test_passes_unexpectedly"])
+
+
+def test_a_set_up_hook_that_fails_early_does_not_mark_the_test_before(project):
+    project.tests("def test_leaks(): Spooler().start()", "a/test_first.py")
+    project.tests("def test_never_runs(): pass", "b/test_second.py")
+    project.write(
+        "b/conftest.py",
+        """
+        import pytest
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_runtest_setup():
+            raise OSError("no database")
+    """,
+    )
+    result = project.run()
+    assert [(leak["test"], leak["after_failure"]) for leak in result.leaks] == [("a/test_first.py::test_leaks", False)]

@@ -177,3 +177,19 @@ def test_threads_that_plugins_start_for_themselves(project):
     project.tests("def test_it(): pass")
     result = project.run("-p", "uploader")
     assert [(leak["name"], leak["test"]) for leak in result.leaks] == [("conftest", None)]
+
+
+def test_a_thread_that_its_owners_finalizer_stops_is_no_leak(project):
+    project.tests("""
+        class Client:
+            def __init__(self):
+                self.spooler, self.cycle = Spooler().start(), self
+            def __del__(self):
+                self.spooler.closing.set()
+
+        def test_it():
+            gc.disable()
+            Client()
+    """)
+    result = project.run("--leakguard-scope=test", "--leakguard-grace=30")
+    assert (result.status, result.leaks) == (0, [])

@@ -81,9 +81,7 @@ def turn(loop: Loop) -> bool:
 
 def _steps(trial: Trial, suspects: list[Suspect], loops: Sequence[Loop] | None) -> Iterator[None]:
     """The grace itself. It yields whenever the loops should turn; `loops` is None under trio, which is opaque."""
-    start = Real.clock()
-    if any(_is_open_pools_worker(suspect) for suspect in suspects):
-        gc.collect()  # a pool that is garbage dismisses its workers
+    start, collected = Real.clock(), False
     futures: dict[int, object] = {}  # by the suspect's serial
     while suspects:
         for kind, origin, thing, _ in suspects:
@@ -109,6 +107,10 @@ def _steps(trial: Trial, suspects: list[Suspect], loops: Sequence[Loop] | None) 
             if id(suspect.origin) not in still:
                 acquit(suspect, futures.get(suspect.origin.serial))
 
+        if not collected and (quiet or elapsed >= left) and any(suspect.kind.name != "task" for suspect in suspects):
+            gc.collect()  # a dropped pool dismisses its workers, and so may any `__del__`; it is slow, so it comes late
+            collected, start = True, Real.clock() - elapsed
+            continue
         if quiet and all(suspect.kind.foreseeable and suspect.blame.grace <= elapsed + left for suspect in suspects):
             convict(suspects, trial.when)
             return
@@ -116,9 +118,3 @@ def _steps(trial: Trial, suspects: list[Suspect], loops: Sequence[Loop] | None) 
         suspects = [suspect for suspect in suspects if suspect.blame.grace > elapsed]
         if suspects and not any(ready):
             Real.sleep(PAUSE)
-
-
-def _is_open_pools_worker(suspect: Suspect) -> bool:
-    pool = getattr(suspect.origin.detail, "pool", None)
-    executor = pool and pool.executor()
-    return executor is not None and not getattr(executor, "_shutdown", False)

@@ -63,8 +63,16 @@ class Run:
         self._suite = Suite(self._config)
         tally = Tally(self._exemptions.entries, self._exemptions.today)
         self._tracker = Tracker(self._watcher, self._nobody, self._settings, self._suite, tally)
-        for name, plugin in (("suite", self._suite), ("tracker", self._tracker), ("inbox", self._inbox)):
-            self._config.pluginmanager.register(plugin, f"leakguard-{name}")
+        register = self._config.pluginmanager.register
+        register(self._tracker, "leakguard-tracker")
+        register(self._inbox, "leakguard-inbox")
+        if self._judges_staleness:
+            register(self._suite, "leakguard-suite")
+
+    @property
+    def _judges_staleness(self) -> bool:
+        """Whether anyone will ask which tests exist: this process, xdist's controller, or a reader of the report."""
+        return bool(self._exemptions.entries or self._settings.json or xdist.worker_id(self._config))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -90,7 +98,7 @@ class Run:
                     abandoned.exit_status = lambda: int(session.exitstatus)
         record = records.record_of(self._watch, xdist.worker_id(config))
         record = record._replace(leaks=record.leaks if judging else ())
-        if record.leaks or self._exemptions.entries or self._settings.json or xdist.worker_id(config):
+        if record.leaks or self._judges_staleness:
             record = record._replace(files=self._suite.files())
         close_watch(self._watch)
         if xdist.worker_id(config) is not None:
@@ -106,7 +114,7 @@ class Run:
     def _conclude(self, record: Record, judging: bool) -> tuple[Verdict, pytest.ExitCode]:
         """Decide, and write what was asked for. One file that cannot be written does not cost the others."""
         config, settings, exemptions = self._config, self._settings, self._exemptions
-        if exemptions.entries or settings.json:
+        if self._judges_staleness:
             record = with_uncollected(record, config, exemptions.entries)
         verdict = exemptions.decide(record._replace(exemptions_file=self._exemptions_name), settings.rules)
         changes: list[str] = []

@@ -42,18 +42,20 @@ class Tracker:
         except InputError as error:
             raise pytest.UsageError(f"leakguard: {error}") from None
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if not self._watch.open:
-            return
-        try:  # in the hooks that every test passes, `try` is measurably cheaper than `with contain`
-            self._item, self._outcome = item, "unreached"
-            self._policy = self._policies.get(item, self._settings.policy)
-            self._test = self._blame(item, self._policy)
-            self._running[1:] = [self._test]
-            self._watcher.switch(self._test)
-        except Exception as error:
-            self._watcher.patches.fault(error)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        """A wrapper, because a plain hook is not called once an earlier one has failed or skipped the test."""
+        __tracebackhide__ = True
+        if self._watch.open:
+            try:  # in the hooks that every test passes, `try` is measurably cheaper than `with contain`
+                self._item, self._outcome = item, "unreached"
+                self._policy = self._policies.get(item, self._settings.policy)
+                self._test = self._blame(item, self._policy)
+                self._running[1:] = [self._test]
+                self._watcher.switch(self._test)
+            except Exception as error:
+                self._watcher.patches.fault(error)
+        return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(
@@ -143,7 +145,7 @@ class Tracker:
         elif report.when == "call" and self._outcome != "failed":
             self._outcome = "passed"
         if report.when == "teardown":
-            self._suite.outcomes[item] = self._outcome
+            self._suite.outcomes[item], self._item = self._outcome, None
             if len(self._watch.findings) > self._counted and self._settings.errors_tests:
                 with self._watcher.contain:
                     self._fail_for_leaks(report)
