@@ -51,7 +51,7 @@ class Case:
             return None
         if child.returncode not in (0, 1):
             raise RuntimeError(f"{self.tool.name} exited with {child.returncode}:\n{log.read_text()[-2000:]}")
-        return Sample(wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss, self.tool.found(log.read_text()))
+        return Sample(wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss, self.tool.found(log))
 
     def count_instructions(self) -> int:
         command = ["valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null", *self._command]

@@ -32,8 +32,10 @@ class Tool(NamedTuple):
             subprocess.run([*pip, "--force-reinstall", "--no-deps", str(ROOT)], check=True)
         return python
 
-    def found(self, output: str) -> int:
-        numbers = re.findall(self.counts, output, re.MULTILINE) if self.counts else []
+    def found(self, log: Path) -> int:
+        """Reads line by line: a child's peak memory starts at ours, and a peer's log can be huge."""
+        with log.open() as lines:
+            numbers = [number for line in lines for number in re.findall(self.counts, line)] if self.counts else []
         return sum(int(number.replace(",", "")) for number in numbers)
 
 
