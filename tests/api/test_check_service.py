@@ -112,7 +112,7 @@ class RacyStart(Tasked):
 class RacyThreadedStart(Threaded):
     def __init__(self):
         super().__init__()
-        self.lock, self.rivals = contextlib.nullcontext(), threading.Barrier(2)
+        self.lock, self.rivals = contextlib.nullcontext(), threading.Barrier(3)
 
     def renew(self):
         if threading.current_thread() is not threading.main_thread():

@@ -1,5 +1,7 @@
 """Threads, pools and the workers that libraries keep for reuse."""
 
+import pytest
+
 
 def test_a_thread_is_named_after_what_it_runs(project):
     project.tests("""
@@ -190,6 +192,52 @@ def test_a_thread_that_its_owners_finalizer_stops_is_no_leak(project):
         def test_it():
             gc.disable()
             Client()
+    """)
+    result = project.run("--leakguard-scope=test", "--leakguard-grace=30")
+    assert (result.status, result.leaks) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("moment", "stays", "function"),
+    [("is_live", False, "Spooler.spool"), ("describe", False, "Spooler.spool"), ("describe", True, "relay")],
+)
+def test_a_thread_that_starts_another_while_it_is_judged_is_one_leak(project, moment, stays, function):
+    project.tests(f"""
+        from leakguard._observe.kinds.threads import Threads
+
+        def test_it():
+            go, started = threading.Event(), threading.Event()
+            def relay():
+                go.wait()
+                Spooler().start()
+                started.set()
+                if {stays}:
+                    threading.Event().wait()
+            thread = threading.Thread(target=relay, daemon=True)
+            thread.start()
+            look = Threads.{moment}
+            def look_too_late(*arguments):
+                go.set()
+                started.wait()
+                if not {stays}:
+                    thread.join()
+                return look(*arguments)
+            Threads.{moment} = look_too_late
+    """)
+    (leak,) = project.run("--leakguard-scope=test").leaks
+    assert leak["function"].endswith(function)
+    assert "end of the run" not in leak["judged"]
+
+
+def test_the_grace_waits_for_a_thread_that_the_system_is_slow_to_start(project):
+    project.tests("""
+        import functools, operator
+
+        def test_it():
+            helper = threading.Thread(target=int)
+            steps = [functools.partial(time.sleep, 0.3), helper._bootstrap]
+            helper._bootstrap = functools.partial(list, map(operator.call, steps))  # late, and with no Python frame
+            threading.Thread(target=helper.start).start()
     """)
     result = project.run("--leakguard-scope=test", "--leakguard-grace=30")
     assert (result.status, result.leaks) == (0, [])

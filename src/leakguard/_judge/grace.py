@@ -11,12 +11,13 @@ from _thread import get_ident
 from collections.abc import Generator, Iterator, Sequence
 
 from leakguard._judge.quiet import has_ready_callbacks, is_quiet
-from leakguard._judge.suspects import Suspect, Trial, acquit, convict
+from leakguard._judge.suspects import Suspect, Trial, acquit, convict, convict_with_heirs
 from leakguard._observe.lineage import running_loop
 from leakguard._observe.loops import Loop, is_idle
 from leakguard._observe.originals import Real
 
 PAUSE = 0.001
+_HANDOVER = 0.05  # seconds past the grace for a thread that has just started another
 _BURST = 20  # turns between two looks, and all that a grace of 0 allows: enough for a cancellation to unwind
 
 
@@ -112,9 +113,18 @@ def _steps(trial: Trial, suspects: list[Suspect], loops: Sequence[Loop] | None) 
             collected, start = True, Real.clock() - elapsed
             continue
         if quiet and all(suspect.kind.foreseeable and suspect.blame.grace <= elapsed + left for suspect in suspects):
-            convict(suspects, trial.when)
+            convict_with_heirs(trial, suspects)
             return
-        convict([suspect for suspect in suspects if suspect.blame.grace <= elapsed], trial.when)
+        if _is_handing_over(trial, suspects):
+            elapsed = max(elapsed - _HANDOVER, 0)
+        convict_with_heirs(trial, [suspect for suspect in suspects if suspect.blame.grace <= elapsed])
         suspects = [suspect for suspect in suspects if suspect.blame.grace > elapsed]
         if suspects and not any(ready):
             Real.sleep(PAUSE)
+
+
+def _is_handing_over(trial: Trial, suspects: list[Suspect]) -> bool:
+    """A timer that renews itself lives beside its successor for a moment, and would count twice."""
+    threads = [suspect.origin for suspect in suspects if suspect.kind is trial.watcher.threads]
+    parents = {origin.parent for origin in threads if origin.detail.at > Real.clock() - _HANDOVER}
+    return any(origin.serial in parents for origin in threads)

@@ -28,7 +28,9 @@ def has_ready_callbacks(loop: Any) -> bool | None:
 
 def is_quiet(watcher: Watcher, loops: Sequence[Loop], seconds: float) -> bool:
     deadline = Real.clock() + seconds
-    proofs = []
+    idents = set(sys._current_frames())
+    # A thread that is being started has no frame yet, and whoever starts it looks parked.
+    proofs: list[Callable[[], bool]] = [lambda: not threads.starting() and sys._current_frames().keys() <= idents]
     for ident, frame in sys._current_frames().items():
         if ident != get_ident() and ident not in watcher.foreign_threads:
             if (proof := _parked(watcher, ident, frame, deadline)) is None:

@@ -8,12 +8,13 @@ from leakguard._judge.cycles import tasks_in_cycles
 from leakguard._model import Passing, Raised
 from leakguard._observe import names
 from leakguard._observe.kinds.base import Kind, Sighting
-from leakguard._observe.ledger import Blame, Finding, Origin, Watch
+from leakguard._observe.ledger import NEWEST, Blame, Finding, Origin, Watch
 from leakguard._observe.loops import Loop
 from leakguard._observe.watcher import Watcher
 
 # Loops close on any thread, so two trials can reach the same suspect at once.
 _convicting = threading.RLock()
+_RETRIES = 100  # other threads can outrun any one look, and must not keep us for ever
 
 
 class Suspect(NamedTuple):
@@ -33,6 +34,14 @@ class Trial(NamedTuple):
     loop: Loop | None = None
 
     def suspects(self) -> list[Suspect]:
+        for _ in range(_RETRIES):
+            newest = NEWEST[0]
+            # While we list, a thread may start its successor and end, and then neither is on the list.
+            if (found := self._list()) or NEWEST[0] == newest:
+                break
+        return found
+
+    def _list(self) -> list[Suspect]:
         found = []
         for kind in self.watcher.kinds:
             if not kind.table.origins:
@@ -48,6 +57,24 @@ class Trial(NamedTuple):
                     if watch.open and kind.name in watch.kinds and self.is_due(blame) and kind.is_live(origin, thing):
                         found.append(Suspect(kind, origin, thing, blame))
         return found
+
+
+def convict_with_heirs(trial: Trial, suspects: list[Suspect]) -> None:
+    """Threads run on while they are described. Whether one then ends or not, it and its successor are one leak."""
+    for _ in range(_RETRIES):
+        if not suspects:
+            return
+        convict(suspects, trial.when)
+        reported = {(origin.serial, blame) for _, origin, _, blame in suspects if blame not in (origin.tag or ())}
+        escaped = {blame for _, origin, _, blame in suspects if blame in (origin.tag or ())}
+        newcomers = trial._replace(since=max(suspect.origin.serial for suspect in suspects)).suspects()
+        suspects = []
+        for suspect in sorted(newcomers, key=lambda suspect: suspect.origin.serial):
+            if (suspect.origin.parent, suspect.blame) in reported:
+                reported.add((suspect.origin.serial, suspect.blame))
+                _release(suspect.origin, suspect.blame.watch)
+            elif suspect.blame in escaped:
+                suspects.append(suspect)
 
 
 def convict(suspects: list[Suspect], when: str) -> None:

@@ -53,10 +53,13 @@ def with_ident(ident: int) -> Any:
     return _INTERNALS["_active"].get(ident)
 
 
+def starting() -> list[Any]:
+    return list(_INTERNALS["_limbo"])
+
+
 def is_running(thread: object) -> bool:
     """Not `is_alive`, which subclasses override, or break with an attribute called `_stop`."""
-    starting = any(each is thread for each in list(_INTERNALS["_limbo"]))
-    return starting or with_ident(names.stored(thread, "_ident")) is thread
+    return any(each is thread for each in starting()) or with_ident(names.stored(thread, "_ident")) is thread
 
 
 def frames_of(thread: object) -> list[FrameType]:
