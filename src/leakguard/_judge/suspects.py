@@ -65,9 +65,11 @@ def convict_with_heirs(trial: Trial, suspects: list[Suspect]) -> None:
         if not suspects:
             return
         convict(suspects, trial.when)
+        newcomers = trial._replace(since=max(suspect.origin.serial for suspect in suspects)).suspects()
+        if not newcomers:
+            return
         reported = {(origin.serial, blame) for _, origin, _, blame in suspects if blame not in (origin.tag or ())}
         escaped = {blame for _, origin, _, blame in suspects if blame in (origin.tag or ())}
-        newcomers = trial._replace(since=max(suspect.origin.serial for suspect in suspects)).suspects()
         suspects = []
         for suspect in sorted(newcomers, key=lambda suspect: suspect.origin.serial):
             if (suspect.origin.parent, suspect.blame) in reported:

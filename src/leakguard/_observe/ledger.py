@@ -79,19 +79,19 @@ Tag = tuple[Blame, ...]
 class Origin(weakref.ref[Any]):
     """A weak reference to something that started, with the little that we note at that moment."""
 
-    __slots__ = ("__dict__", "code", "offset", "parent", "serial", "tag")
+    __slots__ = ("__dict__", "code", "offset", "parent", "serial", "silent", "tag")
 
     code: CodeType | None
     offset: int
     parent: int  # the serial of the task or thread that started it, or 0
     serial: int
+    silent: bool  # set only if asyncio would not have logged its destruction
     tag: Tag | None  # None marks machinery: never a leak, and what it starts is not its own
 
     # Rarely set, so they cost nothing per task.
     callers: tuple[Place, ...] = ()
     detail: Any = None
     root = False  # the task that a runner was asked to run
-    silent = False  # asyncio would not have logged its destruction
 
     @classmethod
     def without_site(cls, thing: object, tag: Tag | None) -> "Origin":

@@ -23,7 +23,12 @@ _SHUTDOWN_STEPS = {
     for step in (asyncio.BaseEventLoop.shutdown_asyncgens, asyncio.BaseEventLoop.shutdown_default_executor)
 }
 _CREATE_TASK = getattr(asyncio.tasks.create_task, "__code__", None)
+_RELAYS = {  # like `create_task`, they only pass a coroutine on to the loop
+    id(getattr(relay, "__code__", relay))
+    for relay in (INTERNALS.get("_ensure_future", asyncio.tasks.ensure_future), asyncio.TaskGroup.create_task)
+}
 _LOOP_CREATE_TASK = inspect.unwrap(asyncio.BaseEventLoop.create_task).__code__
+_ASKS_PID = sys.version_info < (3, 12)
 _BETWEEN = (LOOP, PLUMBING)
 _DESTROYED = "Task was destroyed but it is pending!"
 
@@ -45,7 +50,7 @@ class TaskHooks:
     def release(self) -> None:
         """Give back the silence that `_watch_gather` took."""
         for origin in self.table.since(0):
-            if origin.silent and (task := origin()) is not None:
+            if hasattr(origin, "silent") and (task := origin()) is not None:
                 task._log_destroy_pending = False
 
     def _patch_loop_class(self, cls: type) -> None:
@@ -81,14 +86,17 @@ class TaskHooks:
                     REGISTRY._commit_removals()
                 enrol(origin)
             try:
-                loop = running_loop()
+                # On Python 3.11 `running_loop` makes a system call, which can cost as much as all the rest.
+                loop = getattr(task, "_loop", None) if _ASKS_PID else None
+                if loop is None or getattr(loop, "_thread_id", None) != get_ident():
+                    loop = running_loop()
                 if loop is None and id(getattr(task.get_coro(), "cr_code", None)) in _SHUTDOWN_STEPS:
                     origins.pop(id(task), None)
                     return
                 # Each frame that we look at costs as much as all our notes, so skip the loop's `create_task`.
                 try:
                     frame: Any = getframe(2)
-                    frame = frame.f_back if frame.f_code is _CREATE_TASK else None
+                    frame = frame.f_back if (code := frame.f_code) is _CREATE_TASK or id(code) in _RELAYS else None
                 except ValueError:
                     frame = None
                 if frame is None:
@@ -200,7 +208,7 @@ class TaskHooks:
                     if origin is not None and task is not None and origin() in (None, task):
                         if not self._loops.was_judged(loop) and is_pending(task):
                             self._judge.collected(origin, task)
-                        if origin.silent:
+                        if hasattr(origin, "silent"):
                             return None
             return original(loop, context)
 
