@@ -1,12 +1,11 @@
 """A stretch of code that answers for what it starts, directly or through its descendants."""
 
-from pathlib import Path
-
 from leakguard._judge import records
 from leakguard._judge.suspects import Trial
 from leakguard._model import Record
 from leakguard._observe.ledger import Blame, Watch
 from leakguard._observe.lineage import BLOCKS
+from leakguard._observe.system import working_folder
 from leakguard._observe.watcher import close_watch
 
 
@@ -14,7 +13,7 @@ class Block:
     """Watches from its construction until `close`."""
 
     def __init__(self, kinds: frozenset[str], grace: float, allow: tuple[str, ...] = ()) -> None:
-        self._watch = Watch(kinds, Path.cwd(), whole_run=False)
+        self._watch = Watch(kinds, working_folder(), whole_run=False)
         self.watcher = records.start(self._watch)
         self.blame = blame = Blame(self._watch)
         blame.grace, blame.allow = grace, allow

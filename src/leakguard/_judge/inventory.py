@@ -3,7 +3,6 @@
 import threading
 import weakref
 from collections.abc import Iterator
-from pathlib import Path
 
 from leakguard._judge.records import blame_fields
 from leakguard._judge.suspects import leak_fields
@@ -13,6 +12,7 @@ from leakguard._observe.kinds import processes, tasks, threads
 from leakguard._observe.kinds.base import Sighting
 from leakguard._observe.ledger import Origin, Watch
 from leakguard._observe.lineage import current_task, running_loop
+from leakguard._observe.system import working_folder
 
 Identity = weakref.ref[object] | int  # a pid for a process. An object has one plain weak reference at a time.
 Found = tuple[str, Identity, Origin | None, Sighting | None]
@@ -20,7 +20,7 @@ Found = tuple[str, Identity, Origin | None, Sighting | None]
 
 def inventory() -> list[tuple[Identity, Leak | None]]:
     """None stands for machinery, and for the caller's own task and thread."""
-    watch = Watch(frozenset(DEFAULT_KINDS), Path.cwd(), whole_run=False)
+    watch = Watch(frozenset(DEFAULT_KINDS), working_folder(), whole_run=False)
     seen = watcher.current()
     items: list[tuple[Identity, Leak | None]] = []
     for kind, identity, origin, sighting in (*_tasks(seen), *_threads(seen), *_processes(seen)):
@@ -70,7 +70,10 @@ def _is_helper(thread: threading.Thread, origin: Origin | None) -> bool:
 
 
 def _processes(seen: watcher.Watcher | None) -> Iterator[Found]:
-    for child in processes.children():
+    children = processes.children()
+    if children is None:
+        children = seen.processes.running() if seen else []
+    for child in children:
         origin = seen.processes.table.origins.get(child.pid) if seen else None
         known = (origin and origin()) or child
         yield "process", child.pid, origin, None if _is_machinery(origin) else processes.describe(known)

@@ -21,7 +21,7 @@ class Watch:
     def __init__(
         self,
         kinds: frozenset[str],
-        root: Path,
+        root: Path | str,
         *,
         whole_run: bool,
         callers: int = 0,

@@ -1,13 +1,29 @@
-"""Real time, whatever tests have mocked or frozen."""
+"""The real clock, locks and files, whatever tests have mocked or frozen."""
 
 import _thread
+import contextlib
 import functools
+import io
+import os
+import sys
 import time
-from collections.abc import Callable
+from asyncio.events import _get_running_loop, _set_running_loop
+from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def off_loop() -> Iterator[None]:
+    """Hide the running loop from tools such as blockbuster, which raise from any call that would block it."""
+    loop = _get_running_loop()
+    _set_running_loop(None)
+    try:
+        yield
+    finally:
+        _set_running_loop(loop)
 
 
 class Real:
-    """Kept in a class, where freezegun's scan of module attributes does not reach."""
+    """Kept in a class, where freezegun's and pyfakefs's scans of module attributes do not reach."""
 
     # freezegun leaves clock_gettime alone, so this is real even if we are imported under a freeze.
     clock: Callable[[], float] = (
@@ -17,9 +33,11 @@ class Real:
     )
     lock = _thread.allocate_lock
     start_thread = _thread.start_new_thread
+    file = io.FileIO
+    getcwd: Callable[[], str] = sys.modules[os.name].getcwd
 
     @staticmethod
     def sleep(seconds: float) -> None:
         lock = Real.lock()
-        with lock:
+        with lock, off_loop():
             lock.acquire(timeout=seconds)

@@ -1,6 +1,5 @@
 """Tells users' code from plumbing, and turns code positions into the report's frames."""
 
-import linecache
 import os
 import re
 from pathlib import Path
@@ -8,6 +7,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from leakguard._model import Frame
+from leakguard._observe.system import source_line
 
 USER, PLUMBING, LOOP, RUNNER = range(4)
 """A file's role. LOOP is the plumbing that runs callbacks; RUNNER is pytest and what runs its tests."""
@@ -81,7 +81,7 @@ def spell(module: str, qualname: str) -> str:
 class Places:
     """Makes frames, once for each position, and collects the source lines that reports show."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path | str) -> None:
         self.root = os.path.join(root, "")
         self.sources: dict[str, str] = {}
         self._frames: dict[tuple[int, int], tuple[CodeType, Frame]] = {}  # holding the code keeps its id unique
@@ -96,7 +96,7 @@ class Places:
         file = code.co_filename
         if file.startswith(self.root):
             file = file.removeprefix(self.root).replace(os.sep, "/")
-        if text := linecache.getline(code.co_filename, line).strip():
+        if text := source_line(code.co_filename, line).strip():
             self.sources[f"{file}:{line}"] = text
         frame = Frame(place.function, file, line)
         self._frames[id(code), offset] = code, frame

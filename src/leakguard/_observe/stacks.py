@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import linecache
 import re
 import sys
 import types
@@ -12,6 +11,7 @@ from typing import Any
 
 from leakguard._observe import names
 from leakguard._observe.places import USER, Place, module_of, role_of
+from leakguard._observe.system import source_line
 
 _STOP_METHODS = ("stop", "aclose", "close", "shutdown")
 _BLOCKING_BUILTINS = {"accept", "acquire", "get", "poll", "read", "readline", "recv", "recv_into", "recvfrom", "select"}
@@ -63,7 +63,7 @@ def _public_name(module: str, qualname: str) -> str:
 def builtin_call(frame: types.FrameType) -> str | None:
     """The blocking built-in, such as `time.sleep`, that a thread is inside. It has no frame, so read the call."""
     line, _, column, _ = next(itertools.islice(frame.f_code.co_positions(), max(frame.f_lasti, 0) // 2, None))
-    source = linecache.getline(frame.f_code.co_filename, line or 0).encode()[column:].decode(errors="replace")
+    source = source_line(frame.f_code.co_filename, line or 0).encode()[column:].decode(errors="replace")
     call = re.match(r"([\w.]+)\(", source)
     if call is None:
         return None

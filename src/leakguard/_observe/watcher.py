@@ -60,6 +60,8 @@ class Watcher:
 
     def take_census(self, tag: Tag) -> None:
         """Put down to `tag` whatever has appeared without passing a patch."""
+        if self.processes.unplaced is not None:
+            self.processes.place(self.processes.unplaced)
         if self.threads.cache_workers or len(self._counted) > 1:
             for kind in self._counted:
                 kind.census(tag)

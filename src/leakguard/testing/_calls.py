@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from leakguard._observe.originals import Real
+from leakguard._observe.originals import Real, off_loop
 
 Method = Callable[[], Any]
 
@@ -100,8 +100,8 @@ class Caller:
         barrier = threading.Barrier(len(methods))
 
         def call(method: Method, outcome: "Future[Any]") -> None:
-            asyncio._set_running_loop(self._loop)
             barrier.wait()
+            asyncio._set_running_loop(self._loop)
             try:
                 outcome.set_result(method())
             except BaseException as error:
@@ -116,8 +116,9 @@ class Caller:
         try:
             for thread in threads:
                 thread.start()
-            for thread in threads:
-                thread.join(max(deadline - Real.clock(), 0))
+            with off_loop():
+                for thread in threads:
+                    thread.join(max(deadline - Real.clock(), 0))
         finally:
             self._loop.set_debug(debug)
         if not all(outcome.done() for outcome in outcomes):

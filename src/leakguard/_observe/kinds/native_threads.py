@@ -3,8 +3,6 @@
 import threading
 from typing import Any
 
-import psutil
-
 from leakguard._observe import names
 from leakguard._observe.kinds.base import Kind, Sighting
 from leakguard._observe.kinds.census import Census
@@ -16,7 +14,9 @@ from leakguard._observe.patches import Patches
 TARGET = names.Target("<native thread>", True)
 
 
-def present() -> set[int]:
+def _present() -> set[int]:
+    import psutil
+
     system = {thread.id for thread in psutil.Process().threads()}
     return system - {each.native_id for each in threading.enumerate() if type(each).__name__ != "_DummyThread"}
 
@@ -27,13 +27,13 @@ class NativeThreads(Kind):
 
     def __init__(self, patches: Patches, lineage: Lineage, loops: Loops) -> None:
         self.table = Table()
-        self._census = Census(self.table, present())
+        self._census = Census(self.table, _present)
 
     def census(self, tag: Tag) -> None:
-        self._census.update(present(), tag)
+        self._census.update(tag)
 
     def is_live(self, origin: Origin, thing: Any) -> bool:
-        return thing.key in present()
+        return self._census.has(thing)
 
     def target(self, origin: Origin, thing: Any) -> names.Target:
         return TARGET

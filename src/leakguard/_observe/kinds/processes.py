@@ -10,7 +10,7 @@ import weakref
 from _thread import get_ident
 from typing import Any
 
-from leakguard._observe import names, stacks
+from leakguard._observe import names, stacks, system
 from leakguard._observe.kinds.base import Kind, Sighting
 from leakguard._observe.kinds.pools import Pool, Pools
 from leakguard._observe.ledger import Origin, Table, Tag
@@ -36,6 +36,10 @@ class Child:
 
 def descendant(pid: int) -> Any:
     """psutil's handle on `pid`, if that is a running descendant of ours."""
+    return system.ask(lambda: _find_descendant(pid))
+
+
+def _find_descendant(pid: int) -> Any:
     import psutil
 
     with contextlib.suppress(psutil.Error):
@@ -56,13 +60,17 @@ def is_running(child: Child) -> bool:
     return descendant(child.pid) is not None
 
 
-def children() -> list[Child]:
-    """Our running children, as the system lists them, except the helpers that multiprocessing keeps until exit."""
+def children() -> list[Child] | None:
+    """Our running children, except the helpers that multiprocessing keeps until exit. None if we cannot look now."""
     if hasattr(os, "waitid"):
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:
             return []  # the usual case, and it spares importing psutil
+    return system.ask(_list_children)
+
+
+def _list_children() -> list[Child]:
     import psutil
 
     helpers = (
@@ -111,6 +119,7 @@ class Processes(Kind):
         self.table = Table()
         self._patches, self._lineage, self._pools = patches, lineage, pools
         self._launching: set[int] = set()  # threads inside a launcher that will tell us the pid itself
+        self.unplaced: Origin | None = None  # of a fork whose child we could not look for
         patches.wrap(_Popen, "_execute_child", self._watch_popen)
         patches.wrap(_BaseProcess, "start", self._watch_multiprocessing)
         for name in ("posix_spawn", "posix_spawnp"):
@@ -142,24 +151,37 @@ class Processes(Kind):
     def forked(self) -> None:
         """After `os.fork` or uvloop's spawn, neither of which tells its fork handlers the pid."""
         if get_ident() not in self._launching:
-            for child in self._unseen():
-                self._add(child, self._lineage.trace(child))
+            self.place(self._lineage.trace(self))
+
+    def place(self, fork: Origin) -> None:
+        """Put the children that we have not seen down to this fork."""
+        unseen = self._unseen()
+        self.unplaced = fork if unseen is None else None
+        for child in unseen or ():
+            origin = Origin.without_site(child, fork.tag)
+            origin.parent = fork.parent
+            origin.copy_site(fork)
+            self._add(child, origin)
 
     def adopt_unseen(self, tag: Tag | None) -> None:
         """Note children that passed no patch, such as an extension module's."""
-        for child in self._unseen():
+        if self.unplaced is not None:
+            self.place(self.unplaced)
+        for child in self._unseen() or ():
             self._add(child, Origin.without_site(child, tag))
 
-    def _unseen(self) -> list[Child]:
+    def running(self) -> list[Child]:
+        return [child for origin in self.table.since(0) if (child := origin()) and self.is_live(origin, child)]
+
+    def _unseen(self) -> list[Child] | None:
         known = {pid for pid, origin in self.table.origins.copy().items() if origin() is not None}
-        return [child for child in children() if child.pid not in known]
+        listed = children()
+        return listed and [child for child in listed if child.pid not in known]
 
     def _add(self, child: Child, origin: Origin) -> None:
         origin.detail = child
-        if len(self.table.origins) >= self.table.limit:  # so that the table can drop those that have ended
-            for each in self.table.since(0):
-                if (other := each()) is not None:
-                    self.is_live(each, other)
+        if len(self.table.origins) >= self.table.limit:
+            self.running()  # lets go of those that have ended, so that the table can drop them
         self.table.add(child.pid, origin)
 
     def _launch(self, original: Function, *args: object, **kwargs: object) -> object:

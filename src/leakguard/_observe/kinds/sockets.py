@@ -6,8 +6,6 @@ import sys
 from collections.abc import Hashable
 from typing import Any
 
-import psutil
-
 from leakguard._observe import names
 from leakguard._observe.kinds.base import Kind, Sighting, Token
 from leakguard._observe.kinds.census import Census
@@ -25,6 +23,8 @@ _WAKERS = ("asyncio.selector_events", "asyncio.proactor_events", "trio._core._wa
 
 def _connections() -> set[tuple[int, str]]:
     """The descriptors and addresses of this process's internet sockets."""
+    import psutil
+
     process = psutil.Process()
     listed = process.net_connections() if hasattr(process, "net_connections") else process.connections()
     return {(each.fd, ":".join(map(str, each.laddr))) for each in listed}
@@ -36,14 +36,14 @@ class Sockets(Kind):
     def __init__(self, patches: Patches, lineage: Lineage, loops: Loops) -> None:
         self.table = Table()
         self._lineage = lineage
-        self._census = Census(self.table, self._outside_python())
+        self._census = Census(self.table, self._outside_python)
         patches.after(_Socket, "__init__", self._opened)
 
     def census(self, tag: Tag) -> None:
-        self._census.update(self._outside_python(), tag)
+        self._census.update(tag)
 
     def is_live(self, origin: Origin, thing: Any) -> bool:
-        return thing.key in _connections() if type(thing) is Token else _Socket.fileno(thing) != -1
+        return self._census.has(thing) if type(thing) is Token else _Socket.fileno(thing) != -1
 
     def target(self, origin: Origin, thing: Any) -> names.Target:
         return TARGET
