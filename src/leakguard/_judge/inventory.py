@@ -46,7 +46,7 @@ def _tasks(seen: watcher.Watcher | None) -> Iterator[Found]:
 
 
 def _threads(seen: watcher.Watcher | None) -> Iterator[Found]:
-    for thread in threading.enumerate():
+    for thread in threads.everywhere():
         origin = seen.threads.table.of(thread) if seen else None
         sighting = None
         if thread is not threading.main_thread() and thread is not threading.current_thread():

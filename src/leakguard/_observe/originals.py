@@ -35,6 +35,7 @@ class Real:
     start_thread = _thread.start_new_thread
     file = io.FileIO
     getcwd: Callable[[], str] = sys.modules[os.name].getcwd
+    getpid: Callable[[], int] = sys.modules[os.name].getpid
 
     @staticmethod
     def sleep(seconds: float) -> None:

@@ -82,7 +82,7 @@ class Places:
     """Makes frames, once for each position, and collects the source lines that reports show."""
 
     def __init__(self, root: Path | str) -> None:
-        self.root = os.path.join(root, "")
+        self.root = str(root).removesuffix(os.sep) + os.sep
         self.sources: dict[str, str] = {}
         self._frames: dict[tuple[int, int], tuple[CodeType, Frame]] = {}  # holding the code keeps its id unique
 

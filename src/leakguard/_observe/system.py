@@ -36,12 +36,12 @@ def source_line(file: str, line: int) -> str:
 
 
 def ask(question: Callable[[], T]) -> T | None:
-    """Call `question`, which uses psutil. None while a test has faked the files that psutil reads."""
-    replaced = [
-        each for each in (builtins.open, os.listdir, os.readlink, os.stat) if type(each) is not BuiltinFunctionType
-    ]
+    """Call `question`, which uses psutil. None while a test has faked psutil, or the files that it reads."""
+    used = (builtins.open, os.listdir, os.readlink, os.stat, os.getpid)
+    replaced = [each for each in used if type(each) is not BuiltinFunctionType]
     mock = getattr(sys.modules.get("unittest.mock"), "NonCallableMock", ())
-    if type(os) is not ModuleType or any(isinstance(each, mock) for each in replaced):  # pyfakefs, or a mock
+    process = getattr(sys.modules.get("psutil"), "Process", None)
+    if type(os) is not ModuleType or any(isinstance(each, mock) for each in (*replaced, process)):  # pyfakefs, or mocks
         return None
     try:
         with off_loop():

@@ -1,14 +1,15 @@
 """Threads that the `threading` module did not start, such as an extension module's."""
 
-import threading
 from typing import Any
 
 from leakguard._observe import names
+from leakguard._observe.kinds import threads
 from leakguard._observe.kinds.base import Kind, Sighting
 from leakguard._observe.kinds.census import Census
 from leakguard._observe.ledger import Origin, Table, Tag
 from leakguard._observe.lineage import Lineage
 from leakguard._observe.loops import Loops
+from leakguard._observe.originals import Real
 from leakguard._observe.patches import Patches
 
 TARGET = names.Target("<native thread>", True)
@@ -17,8 +18,8 @@ TARGET = names.Target("<native thread>", True)
 def _present() -> set[int]:
     import psutil
 
-    system = {thread.id for thread in psutil.Process().threads()}
-    return system - {each.native_id for each in threading.enumerate() if type(each).__name__ != "_DummyThread"}
+    system = {thread.id for thread in psutil.Process(Real.getpid()).threads()}
+    return system - {each.native_id for each in threads.everywhere() if type(each).__name__ != "_DummyThread"}
 
 
 class NativeThreads(Kind):

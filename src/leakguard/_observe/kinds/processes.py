@@ -8,6 +8,7 @@ import subprocess
 import sys
 import weakref
 from _thread import get_ident
+from os.path import basename  # bound now, since tests mock it
 from typing import Any
 
 from leakguard._observe import names, stacks, system
@@ -15,10 +16,12 @@ from leakguard._observe.kinds.base import Kind, Sighting
 from leakguard._observe.kinds.pools import Pool, Pools
 from leakguard._observe.ledger import Origin, Table, Tag
 from leakguard._observe.lineage import Lineage
+from leakguard._observe.originals import Real
 from leakguard._observe.patches import Function, Patches
 
 _BaseProcess = multiprocessing.process.BaseProcess
 _Popen = subprocess.Popen
+_ANY_PYTHON = re.compile(r"^python[\d.]*t?(\.exe)?$")
 
 
 class Child:
@@ -44,7 +47,7 @@ def _find_descendant(pid: int) -> Any:
 
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
-        if process.status() != psutil.STATUS_ZOMBIE and os.getpid() in (each.pid for each in process.parents()):
+        if process.status() != psutil.STATUS_ZOMBIE and Real.getpid() in (each.pid for each in process.parents()):
             return process
     return None
 
@@ -80,7 +83,7 @@ def _list_children() -> list[Child]:
             ("forkserver", "_forkserver", "_forkserver_pid"),
         ]
     )
-    found, ours, skipped = [], psutil.Process(), set(helpers)
+    found, ours, skipped = [], psutil.Process(Real.getpid()), set(helpers)
     for process in ours.children():
         with contextlib.suppress(psutil.Error):
             if process.pid not in skipped and process.status() != psutil.STATUS_ZOMBIE:
@@ -96,7 +99,7 @@ def program(command: object, *, shell: bool = False) -> names.Target:
     text = os.fsdecode(first) if isinstance(first, str | bytes | os.PathLike) else "<unknown>"
     if shell:
         text = next((word for word in text.split() if "=" not in word and word != "exec"), "sh").strip("\"'")
-    return names.Target(re.sub(r"^python[\d.]*t?(\.exe)?$", "python", os.path.basename(text)), True)
+    return names.Target(_ANY_PYTHON.sub("python", basename(text)), True)
 
 
 def describe(child: Child) -> Sighting:

@@ -12,6 +12,7 @@ from leakguard._observe.kinds.census import Census
 from leakguard._observe.ledger import Origin, Table, Tag
 from leakguard._observe.lineage import Lineage
 from leakguard._observe.loops import Loops
+from leakguard._observe.originals import Real
 from leakguard._observe.patches import Patches
 from leakguard._observe.places import module_of
 
@@ -25,7 +26,7 @@ def _connections() -> set[tuple[int, str]]:
     """The descriptors and addresses of this process's internet sockets."""
     import psutil
 
-    process = psutil.Process()
+    process = psutil.Process(Real.getpid())
     listed = process.net_connections() if hasattr(process, "net_connections") else process.connections()
     return {(each.fd, ":".join(map(str, each.laddr))) for each in listed}
 

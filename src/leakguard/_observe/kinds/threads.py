@@ -49,6 +49,9 @@ class Started(NamedTuple):
     is_plugins: bool
 
 
+everywhere = threading.enumerate  # bound now, since tests mock it
+
+
 def with_ident(ident: int) -> Any:
     return _INTERNALS["_active"].get(ident)
 

@@ -142,3 +142,29 @@ def test_check_service_may_call_from_threads_where_blocking_is_forbidden(project
                 asyncio.run(check_service(Idle))
     """)
     assert project.run().status == 0
+
+
+def test_other_mocks_are_neither_called_nor_believed(project):
+    project.tests("""
+        import leakguard, psutil
+        from unittest import mock
+
+        @pytest.mark.parametrize(
+            "name", "os.path.join os.path.basename os.getpid psutil.Process re.sub threading.enumerate".split()
+        )
+        def test_it(name):
+            stop = threading.Event()
+            thread = threading.Thread(target=stop.wait)
+            with mock.patch(name) as fake:
+                with leakguard.find_leaks(grace=0, kinds=["thread", "process", "native-thread"]) as leaks:
+                    thread.start()
+                    child = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)
+                seen = leakguard.snapshot()
+            stop.set()
+            thread.join()
+            child.communicate(b"stop")
+            assert [leak.kind for leak in leaks] == [leak.kind for leak in seen] == ["thread", "process"]
+            assert not fake.mock_calls
+    """)
+    result = project.run()
+    assert (result.status, result.leaks) == (0, [])
