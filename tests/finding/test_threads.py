@@ -139,6 +139,28 @@ def test_a_cached_worker_leaks_only_while_it_is_in_a_job(project):
     assert result.blamed == [("test_anyio", "stuck"), ("test_trio", "stuck")]
 
 
+def test_cached_workers_may_end_while_they_are_looked_at(project):
+    project.tests("""
+        import anyio.from_thread, anyio.to_thread, contextlib
+        from leakguard._observe.kinds import threads
+
+        def test_it():
+            portals, look = contextlib.ExitStack(), threads.is_busy_cache_worker
+            for _ in range(2):
+                portals.enter_context(anyio.from_thread.start_blocking_portal()).call(anyio.to_thread.run_sync, int)
+
+            def look_too_late(*arguments):
+                portals.close()
+                [worker.join() for worker in threading.enumerate() if "worker" in worker.name]
+                gc.collect()
+                return look(*arguments)
+
+            threads.is_busy_cache_worker = look_too_late
+    """)
+    result = project.run()
+    assert (result.status, result.report["run"]["faults"]) == (0, [])
+
+
 def test_a_thread_that_raises_during_the_grace_is_noted(project):
     project.tests("""
         def test_it():

@@ -138,7 +138,7 @@ class Threads(Kind):
     def __init__(self, patches: Patches, lineage: Lineage, pools: Pools) -> None:
         self.table = Table()
         self._lineage, self._pools = lineage, pools
-        self.cache_workers: list[Origin] = []
+        self.cache_workers: dict[int, Origin] = {}  # by their first serial
         lineage.thread_origin = self._current_origin
         patches.before(_Thread, "start", self._starting)
 
@@ -180,10 +180,11 @@ class Threads(Kind):
 
     def census(self, tag: Tag) -> None:
         """A cached worker serves many tests, so it is put down to the one that left it busy."""
-        self.cache_workers = [each for each in self.cache_workers if each() is not None and is_running(each())]
-        for origin in self.cache_workers:
+        for key, origin in self.cache_workers.copy().items():  # other threads add to it meanwhile
             thread = origin()
-            if not is_busy_cache_worker(thread, origin.detail.function):
+            if thread is None or (names.stored(thread, "_ident") is not None and not is_running(thread)):
+                self.cache_workers.pop(key, None)
+            elif not is_busy_cache_worker(thread, origin.detail.function):
                 origin.tag = None
             elif origin.tag is None:
                 origin.tag, origin.serial = self._without_bystanders(tag, thread), next_serial()
@@ -207,7 +208,7 @@ class Threads(Kind):
         pool = self._pools.enlist(origin) if function == POOL_WORKER else None
         origin.detail = Started(Real.clock(), function, pool, is_plugins=origin.tag is None)
         if function in (ANYIO_WORKER, TRIO_WORKER):
-            self.cache_workers.append(origin)
+            self.cache_workers[origin.serial] = origin
             origin.tag = None
         elif function in HELPERS:
             origin.tag = None
