@@ -165,6 +165,7 @@ def test_a_thread_that_raises_during_the_grace_is_noted(project):
     project.tests("""
         def test_it():
             kept.append(loop := asyncio.new_event_loop())
+            loop.run_until_complete(asyncio.sleep(0))
             loop.call_soon((in_grace := threading.Event()).set)  # only the grace runs this loop
             def give_up():
                 in_grace.wait()

@@ -30,15 +30,17 @@ def judge(trial: Trial) -> None:
     if blocked is not None:  # we are inside it, so neither it nor any other loop can turn here
         convict([each for each in suspects if each.kind.loop_of(each.origin, each.thing) is blocked], trial.when)
         loops = []
+    elif trial.loop is None:
+        loops = watcher.loops.idle(max(each.origin.serial if each.kind is watcher.threads else 0 for each in suspects))
     else:
-        loops = watcher.loops.idle() if trial.loop is None else [trial.loop]
+        loops = [trial.loop]
     acting = watcher.lineage.acting
     outer = acting.get(get_ident())
     # Otherwise what a suspect's callbacks start would be blamed on the fixture that is closing the loop.
     acting[get_ident()] = suspects[0].origin.tag or ()
     try:
         for _ in _steps(trial, suspects, loops):
-            loops[:] = [loop for loop in loops if turn(loop)]
+            loops[:] = [loop for loop in loops if (turn(loop) if trial.loop else watcher.loops.borrow(loop, turn))]
     finally:
         del acting[get_ident()]
         if outer is not None:

@@ -4,7 +4,6 @@ Any doubt means "not quiet": the cost of that is time, never a wrong verdict.
 """
 
 import asyncio
-import sys
 import threading
 from _thread import get_ident
 from asyncio import BaseEventLoop  # bound now, since tests mock the package's names
@@ -12,7 +11,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from leakguard._observe import names
+from leakguard._observe import names, stacks
 from leakguard._observe.kinds import threads
 from leakguard._observe.loops import Loop
 from leakguard._observe.originals import Real
@@ -28,10 +27,10 @@ def has_ready_callbacks(loop: Any) -> bool | None:
 
 def is_quiet(watcher: Watcher, loops: Sequence[Loop], seconds: float) -> bool:
     deadline = Real.clock() + seconds
-    idents = set(sys._current_frames())
+    frames = stacks.innermost()
     # A thread that is being started has no frame yet, and whoever starts it looks parked.
-    proofs: list[Callable[[], bool]] = [lambda: not threads.starting() and sys._current_frames().keys() <= idents]
-    for ident, frame in sys._current_frames().items():
+    proofs: list[Callable[[], bool]] = [lambda: not threads.starting() and stacks.innermost().keys() <= frames.keys()]
+    for ident, frame in frames.items():
         if ident != get_ident() and ident not in watcher.foreign_threads:
             if (proof := _parked(watcher, ident, frame, deadline)) is None:
                 return False
@@ -80,5 +79,5 @@ def _pool_is_idle(watcher: Watcher, started: threads.Started, ident: int) -> boo
         return False
     jobs = [origin() for origin in watcher.thread_jobs.table.since(0) if origin.detail is started.pool]
     return all(job is None or job.future.running() for job in jobs) and (
-        (frame := sys._current_frames().get(ident)) is not None and frame.f_code.co_name == "_worker"
+        (frame := stacks.innermost().get(ident)) is not None and frame.f_code.co_name == "_worker"
     )

@@ -139,13 +139,13 @@ class Table:
 
     def since(self, serial: int) -> list[Origin]:
         """The origins newer than `serial` whose referents exist, at a cost that ignores older ones."""
-        most = next_serial() - serial
         while True:
-            try:
-                newest = [*itertools.islice(reversed(self.origins.values()), most)]
-            except RuntimeError:  # another thread added one meanwhile
-                continue
-            return [origin for origin in newest[::-1] if origin() is not None and origin.serial > serial]
+            most = next_serial() - serial
+            # The iterator is made and used up in one step. If another thread wrote in between, CPython could crash.
+            backwards = itertools.chain.from_iterable(map(reversed, [self.origins.values()]))
+            newest: list[Origin] = [*itertools.islice(backwards, most)]
+            if len(newest) < most or newest[-1].serial <= serial:  # else other threads' newcomers hid the oldest
+                return [origin for origin in newest[::-1] if origin() is not None and origin.serial > serial]
 
     def shrink(self) -> None:
         origins = self.origins

@@ -3,11 +3,12 @@
 import asyncio
 import sys
 import weakref
-from _thread import get_ident
+from _thread import RLock, get_ident
 from asyncio import all_tasks
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from leakguard._observe import stacks
 from leakguard._observe.ledger import NEWEST, Blame, Origin, next_serial
 from leakguard._observe.lineage import Lineage
 from leakguard._observe.patches import Function, Patches
@@ -24,9 +25,11 @@ class Judge(Protocol):
 
 
 class OpenLoop(weakref.ref[Loop]):
-    __slots__ = ("lead", "since", "thread")
+    __slots__ = ("has_run", "lead", "lending", "since", "thread")
 
+    has_run: bool
     lead: Blame | None  # who made it
+    lending: RLock  # held while the judge has borrowed it
     since: int  # no task on it has an older serial
     thread: int  # the thread that last drove it
 
@@ -44,6 +47,7 @@ class Loops:
         patches.before(asyncio.selector_events.BaseSelectorEventLoop, "close", self._closing)
         if sys.platform == "win32":
             patches.before(asyncio.proactor_events.BaseProactorEventLoop, "close", self._closing)
+        patches.wrap(asyncio.BaseEventLoop, "_check_running", self._watch_runs)
         patches.each_subclass(Loop, self._class_defined)
         patches.wrap(asyncio.runners, "_cancel_all_tasks", self._guard_runner)
 
@@ -62,7 +66,7 @@ class Loops:
         known = self._open.get(id(loop))
         if known is None or known() is not loop:
             known = self._made(loop)
-            known.since = 0
+            known.since, known.has_run = 0, True
         known.thread = get_ident()
         if not self._aiohttp_patched and hasattr(web := sys.modules.get("aiohttp.web"), "_cancel_tasks"):
             self._aiohttp_patched = True
@@ -75,34 +79,65 @@ class Loops:
         """Whether a loop that another test or a wider fixture made is open."""
         return any(each.lead is not blame.lead and each() for each in [*self._open.values()]) if self._open else False
 
-    def idle(self) -> list[Loop]:
-        """The open loops that are not running, and that no other live thread may be about to run."""
-        others = sys._current_frames().keys() - {get_ident()}
+    def idle(self, newest_thread: int = 0) -> list[Loop]:
+        """The open loops that are not running, and that no other live thread may be about to run.
+
+        One that has never run may be waiting for a thread that began after it, as the serial `newest_thread` did.
+        """
+        others = stacks.innermost().keys() - {get_ident()}
         loops = []
         for key, known in self._open.copy().items():
             if (loop := known()) is None:
                 self._open.pop(key, None)
-            elif known.thread not in others and is_idle(loop):
+            elif known.thread not in others and (known.has_run or known.since > newest_thread) and is_idle(loop):
                 loops.append(loop)
         return loops
+
+    def borrow(self, loop: Loop, turn: Callable[[Loop], bool]) -> bool:
+        """Call `turn` on one of the `idle` loops, unless another thread has taken it since. Else that thread waits."""
+        known = self._open.get(id(loop))
+        if known is None:
+            return False
+        with known.lending:
+            return (known.thread == get_ident() or known.thread not in stacks.innermost()) and turn(loop)
+
+    def _take(self, loop: Loop) -> None:
+        """This thread is about to run or close `loop`, which would raise if the judge were turning it."""
+        if (known := self._open.get(id(loop))) is not None:
+            with known.lending:
+                known.thread, known.has_run = get_ident(), True
+
+    def _watch_runs(self, original: Function) -> Function:
+        take = self._take
+
+        def check_running(loop: Loop) -> None:
+            __tracebackhide__ = True
+            take(loop)
+            original(loop)
+
+        return check_running
 
     def _class_defined(self, cls: type) -> None:
         if cls.__module__ in ("uvloop", "winloop"):
             self._classes.append(cls)
             self._patches.before(cls, "close", self._closing)
+            self._patches.before(cls, "run_forever", self._take)
+            self._patches.before(cls, "run_until_complete", self._take)
             for hook in self._class_hooks:
                 hook(cls)
 
     def _made(self, loop: Loop) -> OpenLoop:
-        known = self._open[id(loop)] = OpenLoop(loop)
-        ambient = self._lineage.ambient
+        known, ambient = OpenLoop(loop), self._lineage.ambient
         known.lead, known.since, known.thread = ambient[0].lead if ambient else None, next_serial(), get_ident()
+        known.has_run, known.lending = False, RLock()
+        self._open[id(loop)] = known  # last, since other threads read it
         return known
 
     def _closing(self, loop: Loop) -> None:
         known = self._open.get(id(loop))
         if known is not None and known() is None:
             return  # the collector is closing it, and will tell us of its tasks
+        self._take(loop)
         if is_idle(loop):
             since = 0 if known is None else known.since
             if NEWEST[0] > since:
@@ -115,6 +150,7 @@ class Loops:
             known = self._open.get(id(loop))
             if known is not None and known.since > NEWEST[0] and not all_tasks(loop):
                 return  # which is all that the original would do
+            self._take(loop)
             if self._patches.active and is_idle(loop):
                 self._judge.sweep(loop, lambda: original(loop))
             else:

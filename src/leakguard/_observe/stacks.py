@@ -1,12 +1,14 @@
 """Reads where a task or thread is now, and what that says about why it is still there."""
 
 import functools
+import gc
 import itertools
+import operator
 import re
 import sys
 import types
 from asyncio import Future, Task  # bound now, since tests mock the package's names
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from leakguard._observe import names
@@ -20,10 +22,21 @@ _PRIVATE = re.compile(r"<|(?:^|\.)_(?!_aexit__)\w*$|^worker$")
 _PASS_THROUGH = ("wait_for", "__aexit__")  # what they wait in says more, if there is anything
 
 
+def innermost() -> dict[int, types.FrameType]:
+    """The running frame of each thread, by its ident."""
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    # Python 3.11 can collect garbage in there while it holds the list of threads, and then deadlocks if one starts.
+    # No other thread runs between these three calls.
+    steps: list[Callable[[], Any]] = [gc.disable, sys._current_frames, gc.enable]
+    frames: dict[int, types.FrameType] = [*map(operator.call, steps)][1]
+    return frames
+
+
 def of_thread(ident: int | None) -> list[types.FrameType]:
     """Outermost first."""
     frames = []
-    frame = sys._current_frames().get(ident or 0)
+    frame = innermost().get(ident or 0)
     while frame is not None:
         frames.append(frame)
         frame = frame.f_back

@@ -4,10 +4,10 @@ The first watch patches and the last restores, so blocks and in-process pytest r
 """
 
 import os
-import sys
 import threading
 from collections.abc import Callable
 
+from leakguard._observe import stacks
 from leakguard._observe.kinds.base import Kind
 from leakguard._observe.kinds.jobs import Jobs
 from leakguard._observe.kinds.pools import Pools
@@ -31,7 +31,7 @@ class Watcher:
         self.lineage = lineage = Lineage()
         self._outer_runs: list[tuple[Tag, Callable[..., bool] | None]] = []
         # Threads that the threading module did not start, such as xdist's channel, and that predate us.
-        self.foreign_threads = sys._current_frames().keys() - {
+        self.foreign_threads = stacks.innermost().keys() - {
             thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"
         }
         judge = make_judge(self)
