@@ -129,3 +129,32 @@ def test_a_new_loop_is_left_to_the_thread_that_is_about_to_run_it(project):
     """)
     result = project.run("--leakguard-grace=10", "--leakguard-scope=test")
     assert (result.status, result.leaks) == (0, [])
+
+
+def test_a_look_at_a_stack_keeps_none_of_it_alive(project):
+    project.tests("""
+        import leakguard, weakref
+
+        def job(held, stop):
+            asyncio.run(spawn())
+            leakguard.snapshot()
+            stop.wait()
+
+        async def spawn():
+            await asyncio.create_task(asyncio.sleep(0))
+
+        async def main(stop):
+            asyncio.get_running_loop().call_later(0.05, stop.set)
+            asyncio.create_task(asyncio.sleep(0.1))  # the grace looks at every thread meanwhile
+
+        def test_it():
+            gc.disable()
+            stop, held = threading.Event(), Pump()
+            watched = weakref.ref(held)
+            with concurrent.futures.ThreadPoolExecutor() as pool:
+                pool.submit(job, held, stop)
+                del held
+                asyncio.run(main(stop))
+            assert watched() is None
+    """)
+    assert project.run("--leakguard-grace=30").status == 0

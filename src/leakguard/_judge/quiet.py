@@ -5,7 +5,6 @@ Any doubt means "not quiet": the cost of that is time, never a wrong verdict.
 
 import asyncio
 import threading
-from _thread import get_ident
 from asyncio import BaseEventLoop  # bound now, since tests mock the package's names
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -27,11 +26,13 @@ def has_ready_callbacks(loop: Any) -> bool | None:
 
 def is_quiet(watcher: Watcher, loops: Sequence[Loop], seconds: float) -> bool:
     deadline = Real.clock() + seconds
-    frames = stacks.innermost()
+    frames = stacks.of_other_threads()
     # A thread that is being started has no frame yet, and whoever starts it looks parked.
-    proofs: list[Callable[[], bool]] = [lambda: not threads.starting() and stacks.innermost().keys() <= frames.keys()]
+    proofs: list[Callable[[], bool]] = [
+        lambda: not threads.starting() and stacks.of_other_threads().keys() <= frames.keys()
+    ]
     for ident, frame in frames.items():
-        if ident != get_ident() and ident not in watcher.foreign_threads:
+        if ident not in watcher.foreign_threads:
             if (proof := _parked(watcher, ident, frame, deadline)) is None:
                 return False
             proofs.append(proof)
@@ -79,5 +80,5 @@ def _pool_is_idle(watcher: Watcher, started: threads.Started, ident: int) -> boo
         return False
     jobs = [origin() for origin in watcher.thread_jobs.table.since(0) if origin.detail is started.pool]
     return all(job is None or job.future.running() for job in jobs) and (
-        (frame := stacks.innermost().get(ident)) is not None and frame.f_code.co_name == "_worker"
+        (frame := stacks.of_other_threads().get(ident)) is not None and frame.f_code.co_name == "_worker"
     )

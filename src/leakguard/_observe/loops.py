@@ -84,7 +84,7 @@ class Loops:
 
         One that has never run may be waiting for a thread that began after it, as the serial `newest_thread` did.
         """
-        others = stacks.innermost().keys() - {get_ident()}
+        others = stacks.of_other_threads().keys()
         loops = []
         for key, known in self._open.copy().items():
             if (loop := known()) is None:
@@ -99,7 +99,7 @@ class Loops:
         if known is None:
             return False
         with known.lending:
-            return (known.thread == get_ident() or known.thread not in stacks.innermost()) and turn(loop)
+            return (known.thread == get_ident() or known.thread not in stacks.of_other_threads()) and turn(loop)
 
     def _take(self, loop: Loop) -> None:
         """This thread is about to run or close `loop`, which would raise if the judge were turning it."""

@@ -7,6 +7,7 @@ import operator
 import re
 import sys
 import types
+from _thread import get_ident
 from asyncio import Future, Task  # bound now, since tests mock the package's names
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,21 +23,25 @@ _PRIVATE = re.compile(r"<|(?:^|\.)_(?!_aexit__)\w*$|^worker$")
 _PASS_THROUGH = ("wait_for", "__aexit__")  # what they wait in says more, if there is anything
 
 
-def innermost() -> dict[int, types.FrameType]:
-    """The running frame of each thread, by its ident."""
+def of_other_threads() -> dict[int, types.FrameType]:
+    """The running frame of each, by its ident. Our own would make a cycle, and keep all the rest alive."""
     if sys.version_info >= (3, 12) or not gc.isenabled():
-        return sys._current_frames()
-    # Python 3.11 can collect garbage in there while it holds the list of threads, and then deadlocks if one starts.
-    # No other thread runs between these three calls.
-    steps: list[Callable[[], Any]] = [gc.disable, sys._current_frames, gc.enable]
-    frames: dict[int, types.FrameType] = [*map(operator.call, steps)][1]
+        frames = sys._current_frames()
+    else:
+        # Python 3.11 can collect garbage in there while it holds the list of threads, and deadlocks if one starts.
+        # No other thread runs between these three calls.
+        steps: list[Callable[[], Any]] = [gc.disable, sys._current_frames, gc.enable]
+        frames = [*map(operator.call, steps)][1]
+    del frames[get_ident()]
     return frames
 
 
 def of_thread(ident: int | None) -> list[types.FrameType]:
     """Outermost first."""
     frames = []
-    frame = innermost().get(ident or 0)
+    frame = sys._getframe(1) if ident == get_ident() else of_other_threads().get(ident or 0)
+    while frame is not None and ident == get_ident() and module_of(frame).startswith("leakguard._"):
+        frame = frame.f_back  # a caller that held its own frame would make a cycle
     while frame is not None:
         frames.append(frame)
         frame = frame.f_back

@@ -31,7 +31,7 @@ class Watcher:
         self.lineage = lineage = Lineage()
         self._outer_runs: list[tuple[Tag, Callable[..., bool] | None]] = []
         # Threads that the threading module did not start, such as xdist's channel, and that predate us.
-        self.foreign_threads = stacks.innermost().keys() - {
+        self.foreign_threads = stacks.of_other_threads().keys() - {
             thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"
         }
         judge = make_judge(self)
