@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-STACK = ["pytest", "pytest-asyncio", "anyio", "uvloop"]
+STACK = ["pytest", "pytest-asyncio", "anyio", "trio", "uvloop"]
 
 
 class Tool(NamedTuple):

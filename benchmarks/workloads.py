@@ -64,6 +64,21 @@ async def test_it(crowd, number):
 """
 
 
+def beside_cached_workers(tests: int) -> str:
+    """leakguard looks at the workers that trio and anyio keep whenever a test or a fixture begins or ends."""
+    return f"""
+import trio
+
+@pytest.fixture
+def worker():
+    trio.run(trio.to_thread.run_sync, int)
+
+@pytest.mark.parametrize("number", range({tests}))
+def test_it(worker, monkeypatch, number):
+    pass
+"""
+
+
 def on_uvloop(tests: int) -> str:
     return f"""
 import uvloop
@@ -99,6 +114,7 @@ SCALE = [
     Workload("2,000 leaking tests, 1,000 exemptions", leaking(2_000), 2_000, 1.5, ON, exemptions(1_000)),
     Workload("2,000 tests beside 1,000 held tasks, test scope", held_by_fixture(2_000, 1_000), 0, None, PER_TEST),
     Workload("2,000 tests beside 10,000 held tasks, test scope", held_by_fixture(2_000, 10_000), 0, None, PER_TEST),
+    Workload("2,000 tests with fixtures that use trio's threads", beside_cached_workers(2_000), 0, None, ON),
 ]
 COSTLY = [
     Workload("10 tests that leak a 10 ms poller", leaking(10, waits="asyncio.sleep(0.01)"), 10, None, ON),

@@ -56,17 +56,22 @@ def with_ident(ident: int) -> Any:
     return _INTERNALS["_active"].get(ident)
 
 
+def _ident_of(thread: object) -> Any:
+    """Like `names.stored`, which is too slow for a look at every change of test or fixture."""
+    return object.__getattribute__(thread, "__dict__").get("_ident")
+
+
 def starting() -> list[Any]:
     return list(_INTERNALS["_limbo"])
 
 
 def is_running(thread: object) -> bool:
     """Not `is_alive`, which subclasses override, or break with an attribute called `_stop`."""
-    return any(each is thread for each in starting()) or with_ident(names.stored(thread, "_ident")) is thread
+    return any(each is thread for each in starting()) or with_ident(_ident_of(thread)) is thread
 
 
 def frames_of(thread: object) -> list[FrameType]:
-    return stacks.of_thread(names.stored(thread, "_ident"))
+    return stacks.of_thread(_ident_of(thread))
 
 
 def target_of(thread: object) -> names.Target:
@@ -92,7 +97,10 @@ def is_busy_cache_worker(thread: Any, function: str) -> bool:
     """anyio and trio keep idle threads for reuse. Only one that is still in a job can be a leak."""
     if function == ANYIO_WORKER:
         return bool(thread.queue.unfinished_tasks > thread.stopping)  # the order to stop is in the queue too
-    handed_over = names.stored(target_of(thread).bound_to, "_job") is not None
+    worker = getattr(getattr(thread, "_target", None), "__self__", None)
+    if worker is None or worker in getattr(getattr(worker, "_thread_cache", None), "_idle_workers", ()):
+        return False
+    handed_over = getattr(worker, "_job", None) is not None
     # Not all of `_handle_job`: the worker is still in there for a moment after its caller has the result.
     return handed_over or any(frame.f_code.co_name == "capture" for frame in frames_of(thread))
 
@@ -182,7 +190,7 @@ class Threads(Kind):
         """A cached worker serves many tests, so it is put down to the one that left it busy."""
         for key, origin in self.cache_workers.copy().items():  # other threads add to it meanwhile
             thread = origin()
-            if thread is None or (names.stored(thread, "_ident") is not None and not is_running(thread)):
+            if thread is None or (_ident_of(thread) is not None and not is_running(thread)):
                 self.cache_workers.pop(key, None)
             elif not is_busy_cache_worker(thread, origin.detail.function):
                 origin.tag = None
@@ -201,7 +209,7 @@ class Threads(Kind):
         return tag
 
     def _starting(self, thread: object) -> None:
-        if names.stored(thread, "_ident") is not None:
+        if _ident_of(thread) is not None:
             return  # a second start, which is about to raise
         origin = self._lineage.trace(thread)
         function = target_of(thread).function
