@@ -146,7 +146,8 @@ def test_check_service_may_call_from_threads_where_blocking_is_forbidden(project
 
 def test_other_mocks_are_neither_called_nor_believed(project):
     project.tests("""
-        import leakguard, psutil
+        import psutil
+        from leakguard import find_leaks, snapshot
         from unittest import mock
 
         @pytest.mark.parametrize(
@@ -156,10 +157,10 @@ def test_other_mocks_are_neither_called_nor_believed(project):
             stop = threading.Event()
             thread = threading.Thread(target=stop.wait)
             with mock.patch(name) as fake:
-                with leakguard.find_leaks(grace=0, kinds=["thread", "process", "native-thread"]) as leaks:
+                with find_leaks(grace=0, kinds=["thread", "process", "native-thread"]) as leaks:
                     thread.start()
                     child = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)
-                seen = leakguard.snapshot()
+                seen = snapshot()
             stop.set()
             thread.join()
             child.communicate(b"stop")
