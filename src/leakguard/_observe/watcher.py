@@ -10,6 +10,7 @@ from collections.abc import Callable
 from leakguard._observe import stacks
 from leakguard._observe.kinds.base import Kind
 from leakguard._observe.kinds.jobs import Jobs
+from leakguard._observe.kinds.optional import OPTIONAL
 from leakguard._observe.kinds.pools import Pools
 from leakguard._observe.kinds.processes import Processes
 from leakguard._observe.kinds.task_hooks import TaskHooks
@@ -68,8 +69,6 @@ class Watcher:
 
     def _add(self, watch: Watch) -> None:
         for name in sorted(watch.kinds - {kind.name for kind in self.kinds}):
-            from leakguard._observe.kinds.optional import OPTIONAL
-
             self.kinds.append(OPTIONAL[name](self.patches, self.lineage, self.loops))
             self._counted.append(self.kinds[-1])
         self.take_census(self.lineage.with_blocks(self.lineage.ambient))

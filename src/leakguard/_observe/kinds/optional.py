@@ -1,4 +1,4 @@
-"""The kinds that are off by default, and are imported only when asked for."""
+"""The kinds that are off by default."""
 
 from collections.abc import Callable
 
