@@ -133,3 +133,18 @@ def test_ctrl_c(project, moment):
         ("test_leaks", "Pump.drain"),
         ("test_leaks", "Spooler.spool"),
     ]
+
+
+def test_a_long_grace_is_not_begun_again_after_ctrl_c(project):
+    project.tests("""
+        def interrupt():
+            raise KeyboardInterrupt
+
+        @pytest.mark.leakguard(grace=600, scope="test")
+        def test_it():
+            threading.Thread(target=time.sleep, args=(3600,), daemon=True).start()
+            kept.append(loop := asyncio.new_event_loop())
+            loop.call_soon(interrupt)  # only the grace runs this loop
+    """)
+    result = project.run()
+    assert (result.status, result.blamed) == (2, [("test_it", "sleep")])

@@ -12,6 +12,7 @@ from collections.abc import Generator, Iterator, Sequence
 
 from leakguard._judge.quiet import has_ready_callbacks, is_quiet
 from leakguard._judge.suspects import Suspect, Trial, acquit, convict, convict_with_heirs
+from leakguard._model import DEFAULT_GRACE
 from leakguard._observe.lineage import running_loop
 from leakguard._observe.loops import Loop, is_idle
 from leakguard._observe.originals import Real
@@ -41,6 +42,10 @@ def judge(trial: Trial) -> None:
     try:
         for _ in _steps(trial, suspects, loops):
             loops[:] = [loop for loop in loops if (turn(loop) if trial.loop else watcher.loops.borrow(loop, turn))]
+    except KeyboardInterrupt:
+        for suspect in suspects:  # they are judged again as the run ends, and the user is tired of waiting
+            suspect.blame.grace = min(suspect.blame.grace, DEFAULT_GRACE)
+        raise
     finally:
         del acting[get_ident()]
         if outer is not None:
