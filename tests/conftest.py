@@ -23,6 +23,15 @@ import asyncio, concurrent.futures, gc, multiprocessing, os, subprocess, sys, th
 import pytest
 from workers import *
 """
+# What Python needs in order to start. Others, such as CI and FORCE_COLOR, change what a run prints.
+INHERITED = (
+    *("PATH", "HOME", "TMPDIR", "LANG", "LC_ALL", "LC_CTYPE", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"),
+    *("PYTHONHOME", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX"),
+)
+
+
+def plain_environment():
+    return {name: os.environ[name] for name in INHERITED if name in os.environ} | {"COLUMNS": "80"}
 
 
 class Result:
@@ -76,11 +85,10 @@ class Project:
         return self.write(name, PRELUDE + textwrap.dedent(text))
 
     def start(self, *arguments, env=None, cwd="."):
-        inherited = {key: value for key, value in os.environ.items() if not key.startswith(("PYTEST_", "GITHUB_"))}
         return subprocess.Popen(
             [sys.executable, *map(str, arguments)],
             cwd=self.root / cwd,
-            env={**inherited, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "80", **(env or {})},
+            env={**plain_environment(), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **(env or {})},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -122,3 +130,9 @@ class Project:
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture
+def environment():
+    """For a process that a test starts without `project`."""
+    return plain_environment()

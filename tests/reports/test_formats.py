@@ -30,7 +30,7 @@ def awkward(project):
                 kept.append(asyncio.create_task(coroutine, name=name))
                 threading.Thread(target=threading.Event().wait, name=name, daemon=True).start()
     """)
-    return project.run("-v", "--leakguard-markdown=summary.md", env={"GITHUB_ACTIONS": "true"})
+    return project.run("-v", "--leakguard-markdown=summary.md", env={"CI": "true", "GITHUB_ACTIONS": "true"})
 
 
 def test_awkward_names(project, awkward):

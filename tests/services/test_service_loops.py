@@ -122,7 +122,7 @@ def test_stop_on_a_paused_loop_says_so_and_completes_when_that_resumes(monkeypat
     assert service.state is State.STOPPED
 
 
-def test_runners_final_sweep_is_silent():
+def test_runners_final_sweep_is_silent(environment):
     """In a process of its own, since these services are leaked on purpose."""
     program = """
         import asyncio, gc
@@ -183,7 +183,7 @@ def test_runners_final_sweep_is_silent():
         gc.collect()
     """
     command = [sys.executable, "-X", "dev", "-W", "error", "-c", textwrap.dedent(program)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
     # Development mode remarks on any step that a busy machine makes slow.
     complaints = [line for line in result.stderr.splitlines() if not line.startswith("Executing <")]
     assert (result.returncode, complaints) == (0, [])

@@ -2,7 +2,6 @@
 
 import collections
 import json
-import os
 import re
 import shlex
 import shutil
@@ -30,14 +29,12 @@ def apply(diff, root):
     path.write_text("\n".join(lines) + "\n")
 
 
-def run(console, root):
+def run(console, root, environment):
     """Run a console block's command, check the lines that it shows, and return the leaks."""
     command, *shown = console.splitlines()
     assert command.startswith("$ pytest ")
     report = root / "report.json"
     arguments = [sys.executable, "-m", *shlex.split(command)[1:], f"--leakguard-json={report}"]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "GITHUB_"))}
-    environment |= {"COLUMNS": "80", "PY_COLORS": "0"}
     result = subprocess.run(arguments, cwd=root, env=environment, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stdout + result.stderr
     printed = (line.split() for line in result.stdout.splitlines())
@@ -47,7 +44,7 @@ def run(console, root):
 
 
 @pytest.mark.timeout(600)
-def test_tutorial_takes_the_example_from_51_leaks_to_none(tmp_path):
+def test_tutorial_takes_the_example_from_51_leaks_to_none(tmp_path, environment):
     shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "exemptions.toml"):
         shutil.copy(ROOT / name, tmp_path)
@@ -58,7 +55,7 @@ def test_tutorial_takes_the_example_from_51_leaks_to_none(tmp_path):
         if language == "diff":
             apply(block, tmp_path)
             continue
-        leaks = run(block, tmp_path)
+        leaks = run(block, tmp_path, environment)
         entries = tomllib.loads((tmp_path / "exemptions.toml").read_text()).get("exemption", [])
         counts = collections.Counter(leak["function"] for leak in leaks)
         assert {entry["function"]: entry["max"] for entry in entries} == counts
