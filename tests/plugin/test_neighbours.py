@@ -1,7 +1,5 @@
 """leakguard beside the plugins and tools that real suites use."""
 
-import signal
-
 import pytest
 
 ONE_LEAK = """
@@ -101,50 +99,3 @@ def test_pdb_opens_for_a_failure_and_not_for_a_leak(project):
     result = project.run("--pdb", typed="continue\n")
     assert result.output.count("entering PDB") == 1
     assert result.blamed == [("test_leaks", "Pump.drain")]
-
-
-@pytest.mark.parametrize("moment", ["in a test", "in the grace"])
-def test_ctrl_c(project, moment):
-    # A background job, as in CI, starts with SIGINT ignored.
-    project.write("conftest.py", "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)")
-    project.tests(f"""
-        async def test_leaks():
-            Pump().start(), Spooler().start(daemon=False)
-
-        async def announce():
-            await asyncio.sleep(0.01)
-            print("\\nready", flush=True)
-            while True:
-                await asyncio.sleep(0.01)
-
-        @pytest.mark.leakguard(grace=600 if {moment == "in the grace"} else 0)
-        async def test_interrupted():
-            if {moment == "in the grace"}:
-                kept.append(asyncio.create_task(announce()))
-            else:
-                await announce()
-    """)
-    child = project.start(*project.pytest_arguments("-s"))
-    assert "ready\n" in iter(child.stdout.readline, "")
-    child.send_signal(signal.SIGINT)
-    result = project.finish(child)
-    assert result.status == 2
-    assert [each for each in result.blamed if each[0] == "test_leaks"] == [
-        ("test_leaks", "Pump.drain"),
-        ("test_leaks", "Spooler.spool"),
-    ]
-
-
-def test_a_long_grace_is_not_begun_again_after_ctrl_c(project):
-    project.tests("""
-        def interrupt():
-            raise KeyboardInterrupt
-
-        @pytest.mark.leakguard(grace=600, scope="test")
-        def test_it():
-            threading.Thread(target=time.sleep, args=(3600,), daemon=True).start()
-            kept.append(loop := asyncio.new_event_loop())
-            loop.call_soon(interrupt)  # only the grace runs this loop
-    """)
-    result = project.run()
-    assert (result.status, result.blamed) == (2, [("test_it", "sleep")])

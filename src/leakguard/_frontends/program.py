@@ -15,6 +15,8 @@ from leakguard._observe.ledger import Blame, Watch
 from leakguard._observe.places import USER, role_of
 from leakguard._observe.watcher import close_watch
 
+_INTERRUPTED = 128 + signal.SIGINT
+
 
 class Program:
     """Constructing it runs the program to its end."""
@@ -34,6 +36,8 @@ class Program:
                 raise SystemExit(self.status)
             with watcher.contain:
                 records.judge_the_rest(watcher, nobody, "at the end of the program")
+            if watch.interrupted:
+                self.status = self.status or _INTERRUPTED
             self.abandoned = Abandoned(watcher, nobody.since)
         finally:
             close_watch(watch)
@@ -64,7 +68,7 @@ class Program:
             while trace is not None and _is_launcher(trace.tb_frame):
                 trace = trace.tb_next
             sys.excepthook(type(error), error.with_traceback(trace), trace)
-            return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+            return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
         return 0
 
 

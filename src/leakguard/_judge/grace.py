@@ -8,7 +8,7 @@ import gc
 import sys
 import types
 from _thread import get_ident
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 
 from leakguard._judge.quiet import has_ready_callbacks, is_quiet
 from leakguard._judge.suspects import Suspect, Trial, acquit, convict, convict_with_heirs
@@ -27,6 +27,7 @@ def judge(trial: Trial) -> None:
     suspects = trial.suspects()
     if not suspects:
         return
+    _hurry(suspect for suspect in suspects if suspect.blame.watch.interrupted)
     watcher, blocked = trial.watcher, running_loop()
     if blocked is not None:  # we are inside it, so neither it nor any other loop can turn here
         convict([each for each in suspects if each.kind.loop_of(each.origin, each.thing) is blocked], trial.when)
@@ -43,13 +44,18 @@ def judge(trial: Trial) -> None:
         for _ in _steps(trial, suspects, loops):
             loops[:] = [loop for loop in loops if (turn(loop) if trial.loop else watcher.loops.borrow(loop, turn))]
     except KeyboardInterrupt:
-        for suspect in suspects:  # they are judged again as the run ends, and the user is tired of waiting
-            suspect.blame.grace = min(suspect.blame.grace, DEFAULT_GRACE)
+        _hurry(suspects)  # they are judged again as the run ends
         raise
     finally:
         del acting[get_ident()]
         if outer is not None:
             acting[get_ident()] = outer
+
+
+def _hurry(suspects: Iterable[Suspect]) -> None:
+    """Whoever has pressed Ctrl-C is tired of waiting."""
+    for suspect in suspects:
+        suspect.blame.grace = min(suspect.blame.grace, DEFAULT_GRACE)
 
 
 async def judge_async(trial: Trial) -> None:

@@ -19,10 +19,18 @@ def start(watch: Watch) -> Watcher:
 
 
 def judge_the_rest(watcher: Watcher, nobody: Blame, when: str) -> None:
-    """The last judgement of a whole run. `nobody` is the run's first blame."""
+    """The last judgement of a whole run. `nobody` is the run's first blame.
+
+    A first Ctrl-C here would cost the whole report, so it only marks the watch as interrupted.
+    """
     watcher.processes.adopt_unseen((nobody,))
     watcher.take_census((nobody,))
-    grace.judge(Trial(watcher, when, nobody.since, lambda blame: blame.watch is nobody.watch))
+    trial = Trial(watcher, when, nobody.since, lambda blame: blame.watch is nobody.watch)
+    try:
+        grace.judge(trial)
+    except KeyboardInterrupt:
+        nobody.watch.interrupted = True
+        grace.judge(trial)
 
 
 def blame_fields(blame: Blame) -> dict[str, str | None]:

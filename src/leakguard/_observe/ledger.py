@@ -33,6 +33,7 @@ class Watch:
         self.callers = callers
         self.is_machinery = is_machinery
         self.open = True
+        self.interrupted = False  # by Ctrl-C, so the run is ending and no grace is long
         self.findings: list[Finding] = []
         self.stragglers: dict[int, Passing] = {}  # by serial
         self.passing: set[Passing] = set()

@@ -74,6 +74,10 @@ class Run:
         """Whether anyone will ask which tests exist: this process, xdist's controller, or a reader of the report."""
         return bool(self._exemptions.entries or self._settings.json or xdist.worker_id(self._config))
 
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        if excinfo.type is KeyboardInterrupt:  # pytest also ends a run with a subclass, and with `pytest.exit`
+            self._watch.interrupted = True
+
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, object, object]:
         """Registered after the conftests and before the terminal and xdist, so it ends between the two."""
@@ -96,6 +100,8 @@ class Run:
                 abandoned = Abandoned(self._watcher, self._nobody.since)
                 if self._owns_process:
                     abandoned.exit_status = lambda: int(session.exitstatus)
+        if self._watch.interrupted:
+            session.exitstatus = pytest.ExitCode.INTERRUPTED
         record = records.record_of(self._watch, xdist.worker_id(config))
         record = record._replace(leaks=record.leaks if judging else ())
         if record.leaks or self._judges_staleness:
