@@ -5,46 +5,54 @@ so tests cannot see it and a frozen clock cannot stall it.
 """
 
 import gc
+import itertools
 import sys
 import types
 from _thread import get_ident
 from collections.abc import Generator, Iterable, Iterator, Sequence
 
+from leakguard._judge import renewal
 from leakguard._judge.quiet import has_ready_callbacks, is_quiet
-from leakguard._judge.suspects import Suspect, Trial, acquit, convict, convict_with_heirs
+from leakguard._judge.suspects import Suspect, Trial, acquit, convict, convict_with_heirs, without_repeats
 from leakguard._model import DEFAULT_GRACE
+from leakguard._observe.ledger import NEWEST, Blame, next_serial
 from leakguard._observe.lineage import running_loop
 from leakguard._observe.loops import Loop, is_idle
 from leakguard._observe.originals import Real
 
 PAUSE = 0.001
-_HANDOVER = 0.05  # seconds past the grace for a thread that has just started another
-_BURST = 20  # turns between two looks, and all that a grace of 0 allows: enough for a cancellation to unwind
+_HANDOVER = 0.05  # seconds past the grace for a thread that is starting a successor
+_BURST = 20  # turns between two looks: enough for a cancellation to unwind
 
 
 def judge(trial: Trial) -> None:
     """Wait out the grace on this thread, and convict the survivors."""
     suspects = trial.suspects()
-    if not suspects:
+    if not suspects and NEWEST[0] <= trial.since:
         return
-    _hurry(suspect for suspect in suspects if suspect.blame.watch.interrupted)
     watcher, blocked = trial.watcher, running_loop()
     if blocked is not None:  # we are inside it, so neither it nor any other loop can turn here
         convict([each for each in suspects if each.kind.loop_of(each.origin, each.thing) is blocked], trial.when)
         loops = []
     elif trial.loop is None:
-        loops = watcher.loops.idle(max(each.origin.serial if each.kind is watcher.threads else 0 for each in suspects))
+        threads = [each.origin.serial for each in suspects if each.kind is watcher.threads]
+        loops = watcher.loops.idle(max(threads, default=0))
     else:
         loops = [trial.loop]
+    tag = (suspects[0].origin.tag or ()) if suspects else renewal.here(trial, loops) or renewal.elsewhere(trial)
+    if not (suspects or tag or trial.suspects()):  # another thread may have started the next one meanwhile
+        return
+    blames = {*tag, *(suspect.blame for suspect in suspects)}
+    _hurry(blame for blame in blames if blame.watch.interrupted)
     acting = watcher.lineage.acting
     outer = acting.get(get_ident())
     # Otherwise what a suspect's callbacks start would be blamed on the fixture that is closing the loop.
-    acting[get_ident()] = suspects[0].origin.tag or ()
+    acting[get_ident()] = tag
     try:
         for _ in _steps(trial, suspects, loops):
             loops[:] = [loop for loop in loops if (turn(loop) if trial.loop else watcher.loops.borrow(loop, turn))]
     except KeyboardInterrupt:
-        _hurry(suspects)  # they are judged again as the run ends
+        _hurry(blames)  # they are judged again as the run ends
         raise
     finally:
         del acting[get_ident()]
@@ -52,18 +60,17 @@ def judge(trial: Trial) -> None:
             acting[get_ident()] = outer
 
 
-def _hurry(suspects: Iterable[Suspect]) -> None:
+def _hurry(blames: Iterable[Blame]) -> None:
     """Whoever has pressed Ctrl-C is tired of waiting."""
-    for suspect in suspects:
-        suspect.blame.grace = min(suspect.blame.grace, DEFAULT_GRACE)
+    for blame in blames:
+        blame.grace = min(blame.grace, DEFAULT_GRACE)
 
 
 async def judge_async(trial: Trial) -> None:
     """The same from inside a running loop, which turns whenever we yield to it."""
-    if suspects := trial.suspects():
-        loop = running_loop()
-        for _ in _steps(trial, suspects, None if loop is None else [loop]):
-            await checkpoint()
+    loop = running_loop()
+    for _ in _steps(trial, trial.suspects(), None if loop is None else [loop]):
+        await checkpoint()
 
 
 @types.coroutine
@@ -97,6 +104,8 @@ def _steps(trial: Trial, suspects: list[Suspect], loops: Sequence[Loop] | None) 
     """The grace itself. It yields whenever the loops should turn; `loops` is None under trio, which is opaque."""
     start, collected = Real.clock(), False
     futures: dict[int, object] = {}  # by the suspect's serial
+    judged_at: dict[Blame, int] = {}  # a serial from the moment of its first verdict
+    suspects = suspects or (yield from _successors(trial, loops, 0))
     while suspects:
         for kind, origin, thing, _ in suspects:
             if origin.serial not in futures:
@@ -115,7 +124,7 @@ def _steps(trial: Trial, suspects: list[Suspect], loops: Sequence[Loop] | None) 
         earlier, suspects = suspects, trial.suspects()  # listed anew, since suspects start successors
         if not suspects:
             yield  # one may be about to, from a callback or from a thread that has just ended
-            suspects = trial.suspects()
+            suspects = trial.suspects() or (yield from _successors(trial, loops, elapsed))
         still = {id(suspect.origin) for suspect in suspects}
         for suspect in earlier:
             if id(suspect.origin) not in still:
@@ -130,10 +139,61 @@ def _steps(trial: Trial, suspects: list[Suspect], loops: Sequence[Loop] | None) 
             return
         if _is_handing_over(trial, suspects):
             elapsed = max(elapsed - _HANDOVER, 0)
-        convict_with_heirs(trial, [suspect for suspect in suspects if suspect.blame.grace <= elapsed])
-        suspects = [suspect for suspect in suspects if suspect.blame.grace > elapsed]
+        suspects = yield from _convict_overdue(trial, suspects, loops, elapsed, judged_at)
         if suspects and not any(ready):
             Real.sleep(PAUSE)
+
+
+def _while_renewing(trial: Trial, loops: Sequence[Loop] | None, elapsed: float) -> Iterator[None]:
+    """Yield while a callback may be about to start something: for one burst, or on other threads for the grace."""
+    start = Real.clock() - elapsed
+    for turns in itertools.count():
+        if turns >= _BURST or not renewal.here(trial, loops or ()):
+            graces = [blame.grace for blame in renewal.elsewhere(trial) if trial.is_due(blame)]
+            if not graces or Real.clock() - start > max(graces) + _HANDOVER:
+                return
+            Real.sleep(PAUSE)
+        yield
+
+
+def _successors(trial: Trial, loops: Sequence[Loop] | None, elapsed: float) -> Generator[None, None, list[Suspect]]:
+    """Nothing is alive. Return what callbacks go on to start."""
+    for _ in _while_renewing(trial, loops, elapsed):
+        yield
+        if suspects := trial.suspects():
+            return suspects
+    return trial.suspects()
+
+
+def _convict_overdue(
+    trial: Trial, suspects: list[Suspect], loops: Sequence[Loop] | None, elapsed: float, judged_at: dict[Blame, int]
+) -> Generator[None, None, list[Suspect]]:
+    """Convict those whose grace is over, also any that are between two generations just now. Return the others."""
+    leads = {suspect.blame.lead for suspect in suspects if suspect.blame.grace <= elapsed}
+    waiting: dict[tuple[int, Blame], Suspect] = {}
+
+    def sort_out(suspects: list[Suspect]) -> None:
+        overdue = [suspect for suspect in suspects if suspect.blame.grace <= elapsed]
+        convict_with_heirs(trial, without_repeats(overdue, judged_at))
+        for blame in {suspect.blame for suspect in overdue} - judged_at.keys():
+            judged_at[blame] = next_serial()
+        waiting.update(((each.origin.serial, each.blame), each) for each in suspects if each.blame.grace > elapsed)
+
+    if not leads:
+        return suspects
+    for lead in leads:
+        lead.on_trial = True
+    try:
+        sort_out(suspects)
+        for _ in _while_renewing(trial, loops, elapsed):
+            yield
+            sort_out(trial.suspects())
+        if trial.loop is None and trial.watcher.loops.running_elsewhere():  # a callback there may just have ended
+            sort_out(trial.suspects())
+    finally:
+        for lead in leads:
+            lead.on_trial = False
+    return list(waiting.values())
 
 
 def _is_handing_over(trial: Trial, suspects: list[Suspect]) -> bool:

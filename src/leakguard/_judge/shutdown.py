@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -42,12 +43,13 @@ class LoopJudge:
                 if (task := origin()) is not None and not task.done() and task.get_loop() is loop
             ]
             if pending or (watcher.thread_jobs.table.origins and self._default_jobs(loop)):
-                found = sum(len(watch.findings) for watch in watcher.watches)
+                found = {watch: len(watch.findings) for watch in watcher.watches}
                 # A block has no say in a shutdown that is none of its business.
                 bounded = any(watch.whole_run for watch in watcher.watches)
                 self._unwind_roots(loop, pending)
                 self.closing(loop, since)
-                bounded = bounded or found < sum(len(watch.findings) for watch in watcher.watches)
+                for blame in {finding.blame for watch, count in found.items() for finding in watch.findings[count:]}:
+                    bounded, blame.lead.swept = True, weakref.ref(loop)
         except Exception as error:
             watcher.patches.fault(error)
         finally:

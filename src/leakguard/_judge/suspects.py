@@ -79,6 +79,23 @@ def convict_with_heirs(trial: Trial, suspects: list[Suspect]) -> None:
                 suspects.append(suspect)
 
 
+def without_repeats(suspects: list[Suspect], judged_at: dict[Blame, int]) -> list[Suspect]:
+    """What began after its blame's verdict, and runs a function that is reported already, is the same leak again."""
+    late = {suspect.blame for suspect in suspects if suspect.blame in judged_at}
+    if not late:
+        return suspects
+    findings = [finding for watch in {blame.watch for blame in late} for finding in watch.findings]
+    reported = {(finding.blame, finding.fields["function"]) for finding in findings if finding.blame in late}
+    fresh = []
+    for suspect in suspects:
+        blame, origin = suspect.blame, suspect.origin
+        if blame in late and origin.serial > judged_at[blame] and (blame, _sort_of(suspect).function) in reported:
+            _release(origin, blame.watch)
+        else:
+            fresh.append(suspect)
+    return fresh
+
+
 def convict(suspects: list[Suspect], when: str) -> None:
     cyclic = tasks_in_cycles([suspect.thing for suspect in suspects if suspect.kind.name == "task"])
     described: dict[object, dict[str, Any]] = {}  # leaks come in crowds, and each crowd is described once

@@ -57,6 +57,8 @@ class Blame:
     failed = False
     ended = False
     reported = False
+    on_trial = False  # the judge is still looking for the rest of its leaks
+    swept: "weakref.ref[Any] | None" = None  # the loop at whose shutdown a leak was last reported
     _lead: "Blame | None" = None
 
     def __init__(self, watch: Watch) -> None:
@@ -66,6 +68,15 @@ class Blame:
     @property
     def lead(self) -> "Blame":
         return self._lead or self
+
+    @property
+    def is_settled(self) -> bool:
+        """Its test is over, and a leak of it is reported."""
+        lead = self.lead
+        return lead.ended and lead.reported and not lead.on_trial
+
+    def was_swept(self, loop: object) -> bool:
+        return (swept := self.lead.swept) is not None and swept() is loop
 
     def for_fixture(self, name: str) -> "Blame":
         blame = Blame(self.watch)

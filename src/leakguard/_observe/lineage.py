@@ -23,6 +23,7 @@ current_task: Callable[[Any], Any] = (
 # variable, so BLAME is bound only where a callback could otherwise be blamed on the wrong test.
 BLAME: ContextVar[Tag] = ContextVar("leakguard.blame")
 BLOCKS: ContextVar[Tag] = ContextVar("leakguard.blocks", default=())
+_RECENT = 32
 
 
 def context_of(task: object) -> Context | None:
@@ -37,6 +38,8 @@ class Lineage:
         self.tasks = Table()
         self.ambient: Tag = ()  # the test or fixture that is running
         self.acting: dict[int, Tag] = {}  # stands in for it, by thread, while the judge turns a loop
+        # Who has lately started something from a callback of each loop. What goes on doing so stays on the list.
+        self.by_callback: weakref.WeakKeyDictionary[Any, tuple[Tag, ...]] = weakref.WeakKeyDictionary()
         self.main = get_ident()
         self.blocks_open = 0
         self.callers = 0
@@ -78,10 +81,14 @@ class Lineage:
             tag = parent.tag
         elif loop is not None and parent is None and (bound := BLAME.get(None)) is not None:
             # What a reported leak left scheduled is its descendant, and is not reported again.
-            tag = tuple(blame for blame in bound if not (blame.lead.ended and blame.lead.reported))
+            tag = tuple(blame for blame in bound if not blame.is_settled)
         else:
             tag, parent = self._of_thread(parent)
-        origin.tag = self.with_blocks(tag) if self.blocks_open else tag
+        if self.blocks_open:
+            tag = self.with_blocks(tag)
+        if in_callback := loop is not None and task is None:
+            tag = tuple(blame for blame in tag if not blame.was_swept(loop))  # cancelling a leak can respawn it
+        origin.tag = tag
         origin.parent = 0 if parent is None else parent.serial
 
         frame: FrameType | None = task_caller or sys._getframe(1)
@@ -99,6 +106,8 @@ class Lineage:
                 origin.callers = self._callers_of(frame)
             if not is_task and self.is_machinery is not None and loop is None and self.is_machinery(frame):
                 origin.tag = None
+            if in_callback and tag:
+                self._note_callback(loop, tag)
             return origin
 
         if role == RUNNER and loop is None:
@@ -109,6 +118,11 @@ class Lineage:
             origin.tag = None  # a runner's own task made it, with none of the user's code in between
             self._hosts = [host for host in self._hosts if host() is not None] + [weakref.ref(thing)]  # type: ignore[arg-type]
         return origin
+
+    def _note_callback(self, loop: object, tag: Tag) -> None:
+        recent = self.by_callback.get(loop, ())
+        if tag not in recent:
+            self.by_callback[loop] = (*recent[-_RECENT:], tag)
 
     def _of_thread(self, parent: Origin | None) -> tuple[Tag, Origin | None]:
         ident = get_ident()

@@ -93,6 +93,11 @@ class Loops:
                 loops.append(loop)
         return loops
 
+    def running_elsewhere(self) -> list[tuple[Loop, int]]:
+        """The loops that other threads are running, each with its thread's ident."""
+        others = [known for known in [*self._open.values()] if known.thread != get_ident() and known.has_run]
+        return [(loop, known.thread) for known in others if (loop := known()) is not None and loop.is_running()]
+
     def borrow(self, loop: Loop, turn: Callable[[Loop], bool]) -> bool:
         """Call `turn` on one of the `idle` loops, unless another thread has taken it since. Else that thread waits."""
         known = self._open.get(id(loop))

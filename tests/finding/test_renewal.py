@@ -1,0 +1,181 @@
+"""A task that a callback starts afresh is, for a moment, no task at all. These tests stop the loop at every moment."""
+
+import collections
+
+import pytest
+
+CHAINS = """
+    async def steps(count):
+        for _ in range(count):
+            await asyncio.sleep(0)
+
+    async def tick(count):
+        await steps(count)
+
+    async def tock(count):
+        await steps(count)
+
+    def directly(work, count):
+        asyncio.create_task(work(count)).add_done_callback(lambda _: directly(work, count))
+
+    def by_gather(work, count):
+        asyncio.gather(work(count)).add_done_callback(lambda _: by_gather(work, count))
+
+    def by_detour(work, count):
+        soon = asyncio.get_running_loop().call_soon
+        asyncio.create_task(work(count)).add_done_callback(lambda _: soon(soon, by_detour, work, count))
+
+    async def one(way, moment):
+        way(tick, 1)
+        await steps(moment + 6 * (way is by_detour))  # it shows itself only by its first renewal
+
+    async def two(way, moment):
+        directly(tock, 0)
+        await steps(moment % 2)
+        way(tick, 0)
+        await steps(moment // 2 + 6 * (way is by_detour))
+
+    def every_moment(test):
+        test = pytest.mark.parametrize("start", [one, two])(test)
+        test = pytest.mark.parametrize("way", [directly, by_gather, by_detour])(test)
+        return pytest.mark.parametrize("moment", range(6))(test)
+"""
+RUNNERS = {
+    "a hand-made loop": """
+    @every_moment
+    def test_it(start, way, moment):
+        loop = asyncio.new_event_loop()
+        loop.run_until_complete(start(way, moment))
+        loop.close()
+    """,
+    "uvloop": """
+    @every_moment
+    def test_it(start, way, moment):
+        import uvloop
+        loop = uvloop.new_event_loop()
+        loop.run_until_complete(start(way, moment))
+        loop.close()
+    """,
+    "asyncio.run": """
+    @every_moment
+    def test_it(start, way, moment):
+        asyncio.run(start(way, moment))
+    """,
+    "pytest-asyncio": """
+    @every_moment
+    async def test_it(start, way, moment):
+        await start(way, moment)
+    """,
+    "a shared loop": """
+    @pytest.fixture(scope="module")
+    def loop():
+        loop = asyncio.new_event_loop()
+        yield loop
+        loop.close()
+
+    @every_moment
+    def test_it(loop, start, way, moment):
+        loop.run_until_complete(start(way, moment))
+    """,
+}
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_each_chain_is_one_leak_whenever_its_loop_stops(project, runner):
+    project.tests(CHAINS + RUNNERS[runner])
+    result = project.run("--leakguard-grace=0", "--leakguard-scope=test")
+    found = collections.defaultdict(list)
+    for test, function in result.blamed:
+        found[test].append(function)
+    tests = [case.get("name") for case in result.cases]
+    assert len(tests) == 36
+    assert found == {test: ["tick", "tock"] if "two" in test else ["tick"] for test in tests}
+    assert result.marked("error") == sorted(tests)
+
+
+def test_a_block_finds_each_chain(project):
+    project.tests(
+        CHAINS
+        + """
+    @every_moment
+    def test_it(start, way, moment):
+        import leakguard
+
+        async def main():
+            async with leakguard.find_leaks(grace=0) as leaks:
+                await start(way, moment)
+            return sorted(leak.function for leak in leaks)
+
+        assert asyncio.run(main()) == ["test_it.tick", "test_it.tock"][: 1 + (start is two)]
+    """
+    )
+    result = project.run("--leakguard-grace=0", "--leakguard-mode=warn")
+    assert (result.status, len(result.cases)) == (0, 36)
+
+
+def test_a_chain_whose_callback_is_running_on_another_thread(project):
+    project.tests("""
+        @pytest.fixture(scope="module")
+        def loop():
+            loop = asyncio.new_event_loop()
+            thread = threading.Thread(target=loop.run_forever)
+            thread.start()
+            yield loop
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+            loop.close()
+
+        def test_it(loop):
+            between, main = threading.Event(), threading.get_ident()
+
+            def is_judged():
+                frame = sys._current_frames()[main]
+                while frame and frame.f_code.co_name != "judge":
+                    frame = frame.f_back
+                return frame is not None or over.is_set()
+
+            def renew(_):
+                between.set()
+                while not is_judged():
+                    os.sched_yield()
+                Pump().start()
+
+            def start():
+                asyncio.create_task(asyncio.sleep(0)).add_done_callback(renew)
+
+            loop.call_soon_threadsafe(start)
+            between.wait()
+
+        over = threading.Event()
+
+        def test_later(loop):
+            over.set()
+    """)
+    result = project.run("--leakguard-scope=test")
+    assert result.blamed == [("test_it", "Pump.drain")]
+    assert result.marked("error") == ["test_it"]
+
+
+def test_callbacks_that_continue_nothing_are_left_alone(project):
+    project.tests("""
+        @pytest.mark.parametrize("moment", range(4))
+        def test_a_last_task_that_ends_is_no_leak(moment):
+            async def main():
+                task = asyncio.create_task(asyncio.sleep(0))
+                task.add_done_callback(lambda _: kept.append(asyncio.create_task(asyncio.sleep(0))))
+                for _ in range(moment):
+                    await asyncio.sleep(0)
+
+            loop = asyncio.new_event_loop()
+            loop.run_until_complete(main())
+            loop.close()
+
+        def test_closing_still_drops_a_plain_callback():
+            loop, calls = asyncio.new_event_loop(), []
+            loop.run_until_complete(asyncio.sleep(0))
+            loop.call_soon(lambda: calls.append(1))
+            loop.close()
+            assert not calls
+    """)
+    result = project.run()
+    assert (result.status, result.leaks, len(result.cases)) == (0, [], 5)
