@@ -40,6 +40,13 @@ CHAINS = """
         test = pytest.mark.parametrize("way", [directly, by_gather, by_detour])(test)
         return pytest.mark.parametrize("moment", range(6))(test)
 """
+IS_IN = """
+    def is_in(name, thread=threading.main_thread()):
+        frame = sys._current_frames()[thread.ident]
+        while frame and frame.f_code.co_name != name:
+            frame = frame.f_back
+        return frame is not None
+"""
 RUNNERS = {
     "a hand-made loop": """
     @every_moment
@@ -114,44 +121,36 @@ def test_a_block_finds_each_chain(project):
 
 
 def test_a_chain_whose_callback_is_running_on_another_thread(project):
-    project.tests("""
-        @pytest.fixture(scope="module")
-        def loop():
-            loop = asyncio.new_event_loop()
-            thread = threading.Thread(target=loop.run_forever)
-            thread.start()
-            yield loop
-            loop.call_soon_threadsafe(loop.stop)
-            thread.join()
-            loop.close()
+    project.tests(
+        IS_IN
+        + """
+    between, over = threading.Event(), threading.Event()
 
-        def test_it(loop):
-            between, main = threading.Event(), threading.get_ident()
+    @pytest.fixture(scope="module")
+    def loop():
+        loop = asyncio.new_event_loop()
+        thread = threading.Thread(target=loop.run_forever)
+        thread.start()
+        yield loop
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
 
-            def is_judged():
-                frame = sys._current_frames()[main]
-                while frame and frame.f_code.co_name != "judge":
-                    frame = frame.f_back
-                return frame is not None or over.is_set()
+    def renew(_):
+        between.set()
+        while not (is_in("_successors") or over.is_set()):
+            os.sched_yield()
+        Pump().start()
 
-            def renew(_):
-                between.set()
-                while not is_judged():
-                    os.sched_yield()
-                Pump().start()
+    def test_it(loop):
+        loop.call_soon_threadsafe(lambda: asyncio.create_task(asyncio.sleep(0)).add_done_callback(renew))
+        between.wait()
 
-            def start():
-                asyncio.create_task(asyncio.sleep(0)).add_done_callback(renew)
-
-            loop.call_soon_threadsafe(start)
-            between.wait()
-
-        over = threading.Event()
-
-        def test_later(loop):
-            over.set()
-    """)
-    result = project.run("--leakguard-scope=test")
+    def test_later(loop):
+        over.set()
+    """
+    )
+    result = project.run("--leakguard-scope=test", "--leakguard-grace=1")
     assert result.blamed == [("test_it", "Pump.drain")]
     assert result.marked("error") == ["test_it"]
 
@@ -179,3 +178,151 @@ def test_callbacks_that_continue_nothing_are_left_alone(project):
     """)
     result = project.run()
     assert (result.status, result.leaks, len(result.cases)) == (0, [], 5)
+
+
+@pytest.mark.parametrize("library", ["asyncio", "uvloop"])
+def test_a_block_sees_a_callback_on_a_loop_that_is_older_than_any_watch(project, library):
+    project.tests(
+        IS_IN
+        + f"""
+    import leakguard, {library}
+
+    def renew(_):
+        between.set()
+        while not (is_in("_successors") or over.is_set()):
+            os.sched_yield()
+        Pump().start()
+
+    def start():
+        asyncio.create_task(asyncio.sleep(0)).add_done_callback(renew)
+
+    loop, between, over = {library}.new_event_loop(), threading.Event(), threading.Event()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    with leakguard.find_leaks(grace=1) as leaks:
+        loop.call_soon_threadsafe(start)
+        between.wait()
+    over.set()
+    print([leak.function for leak in leaks])
+    """,
+        "program.py",
+    )
+    assert "['workers.Pump.drain']" in project.python("program.py").output
+
+
+@pytest.mark.parametrize("turns", range(2))
+def test_a_job_that_its_done_callback_submits_again(project, turns):
+    project.tests(f"""
+        def poll():
+            threading.Event().wait()
+
+        def test_it():
+            loop, pool = asyncio.new_event_loop(), concurrent.futures.ThreadPoolExecutor(1)
+            loop.set_default_executor(pool)
+
+            def again(_):
+                started = threading.Event()
+                loop.run_in_executor(None, lambda: started.set() or poll())
+                started.wait()
+
+            gate = threading.Event()
+            loop.run_in_executor(None, gate.wait).add_done_callback(again)
+            gate.set()
+            pool.submit(int).result()  # so the first has told the loop that it is done
+            for _ in range({turns}):
+                loop.stop()
+                loop.run_forever()
+            loop.close()
+    """)
+    assert [leak["top_function"] for leak in project.run().leaks] == ["test_it.poll"]
+
+
+def test_a_job_that_an_idle_worker_has_yet_to_pick_up(project):
+    project.tests("""
+        from leakguard._judge import grace
+        grace._HANDOVER = 30  # however busy the machine is
+
+        def poll():
+            threading.Event().wait()
+
+        def test_it():
+            loop, looked = asyncio.new_event_loop(), threading.Event()
+            loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(initializer=looked.wait))
+            loop.run_in_executor(None, poll)
+            verdict = "return", "convict"
+            sys.setprofile(lambda frame, event, _: (event, frame.f_code.co_name) == verdict and looked.set())
+            loop.close()
+            sys.setprofile(None)
+            looked.set()
+    """)
+    result = project.run("--leakguard-grace=0")
+    assert (result.blamed, result.marked("error")) == ([("test_it", "poll")], ["test_it"])
+
+
+def test_a_thread_that_hands_over_at_the_last_moment_is_one_leak(project):
+    project.tests(
+        """
+        import leakguard
+        from leakguard._observe.originals import Real
+
+        def relay(last):
+            if not last:
+                go.wait()
+                threading.Thread(target=relay, args=[True], daemon=True).start()
+                handed_over.set()
+            threading.Event().wait()
+
+        def time_passes():
+            Real.clock = lambda: 1
+            go.set()
+            handed_over.wait()
+
+        go, handed_over = threading.Event(), threading.Event()
+        Real.clock = lambda: 0
+
+        async def main():
+            async with leakguard.find_leaks(grace=0) as leaks:
+                threading.Thread(target=relay, args=[False], daemon=True).start()
+                asyncio.get_running_loop().call_soon(time_passes)
+            print([leak.function for leak in leaks])
+
+        asyncio.run(main())
+    """,
+        "program.py",
+    )
+    assert project.python("program.py").last_line == "['__main__.relay']"
+
+
+def test_a_job_whose_worker_has_yet_to_tell_the_loop(project):
+    project.tests(
+        IS_IN
+        + """
+    telling, over = threading.Event(), threading.Event()
+
+    class SlowToTell(concurrent.futures.ThreadPoolExecutor):
+        def submit(self, *arguments):
+            future = super().submit(*arguments)
+            future.add_done_callback(self.dawdle)
+            return future
+
+        def dawdle(self, _):
+            telling.set()
+            while not (is_in("_successors") or over.is_set()):
+                os.sched_yield()
+
+    def test_it():
+        loop, gate = asyncio.new_event_loop(), threading.Event()
+        loop.set_default_executor(SlowToTell())
+
+        def start():
+            loop.run_in_executor(None, gate.wait).add_done_callback(lambda _: Pump().start())
+            loop.stop()
+
+        loop.call_soon(start)
+        loop.run_forever()
+        gate.set()
+        telling.wait()
+        loop.close()
+        over.set()
+    """
+    )
+    assert project.run("--leakguard-grace=30").blamed == [("test_it", "Pump.drain")]

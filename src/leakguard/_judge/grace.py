@@ -5,7 +5,6 @@ so tests cannot see it and a frozen clock cannot stall it.
 """
 
 import gc
-import itertools
 import sys
 import types
 from _thread import get_ident
@@ -13,9 +12,9 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 
 from leakguard._judge import renewal
 from leakguard._judge.quiet import has_ready_callbacks, is_quiet
-from leakguard._judge.suspects import Suspect, Trial, acquit, convict, convict_with_heirs, without_repeats
+from leakguard._judge.suspects import Suspect, Trial, acquit, convict, convict_with_heirs, release, without_repeats
 from leakguard._model import DEFAULT_GRACE
-from leakguard._observe.ledger import NEWEST, Blame, next_serial
+from leakguard._observe.ledger import NEWEST, Blame
 from leakguard._observe.lineage import running_loop
 from leakguard._observe.loops import Loop, is_idle
 from leakguard._observe.originals import Real
@@ -39,7 +38,7 @@ def judge(trial: Trial) -> None:
         loops = watcher.loops.idle(max(threads, default=0))
     else:
         loops = [trial.loop]
-    tag = (suspects[0].origin.tag or ()) if suspects else renewal.here(trial, loops) or renewal.elsewhere(trial)
+    tag = (suspects[0].origin.tag or ()) if suspects else renewal.elsewhere(trial) or renewal.here(trial, loops)
     if not (suspects or tag or trial.suspects()):  # another thread may have started the next one meanwhile
         return
     blames = {*tag, *(suspect.blame for suspect in suspects)}
@@ -104,7 +103,7 @@ def _steps(trial: Trial, suspects: list[Suspect], loops: Sequence[Loop] | None) 
     """The grace itself. It yields whenever the loops should turn; `loops` is None under trio, which is opaque."""
     start, collected = Real.clock(), False
     futures: dict[int, object] = {}  # by the suspect's serial
-    judged_at: dict[Blame, int] = {}  # a serial from the moment of its first verdict
+    judged_at: dict[Blame, int] = {}  # the newest serial that its first verdict took in
     suspects = suspects or (yield from _successors(trial, loops, 0))
     while suspects:
         for kind, origin, thing, _ in suspects:
@@ -137,8 +136,11 @@ def _steps(trial: Trial, suspects: list[Suspect], loops: Sequence[Loop] | None) 
         if quiet and all(suspect.kind.foreseeable and suspect.blame.grace <= elapsed + left for suspect in suspects):
             convict_with_heirs(trial, suspects)
             return
-        if _is_handing_over(trial, suspects):
+        if handing_over := _handing_over(trial, suspects):
             elapsed = max(elapsed - _HANDOVER, 0)
+            for parent, heir in handing_over:
+                if heir.blame.grace <= elapsed and parent.origin.detail.function == heir.origin.detail.function:
+                    release(parent.origin, parent.blame.watch)
         suspects = yield from _convict_overdue(trial, suspects, loops, elapsed, judged_at)
         if suspects and not any(ready):
             Real.sleep(PAUSE)
@@ -147,12 +149,16 @@ def _steps(trial: Trial, suspects: list[Suspect], loops: Sequence[Loop] | None) 
 def _while_renewing(trial: Trial, loops: Sequence[Loop] | None, elapsed: float) -> Iterator[None]:
     """Yield while a callback may be about to start something: for one burst, or on other threads for the grace."""
     start = Real.clock() - elapsed
-    for turns in itertools.count():
-        if turns >= _BURST or not renewal.here(trial, loops or ()):
-            graces = [blame.grace for blame in renewal.elsewhere(trial) if trial.is_due(blame)]
-            if not graces or Real.clock() - start > max(graces) + _HANDOVER:
-                return
+    turns = 0
+    while True:
+        # Other threads are looked at first, since their move may be to give one of our loops a callback.
+        graces = [blame.grace for blame in renewal.elsewhere(trial) if trial.is_due(blame)]
+        if turns < _BURST and renewal.here(trial, loops or ()):
+            turns += 1
+        elif graces and Real.clock() - start <= max(graces) + _HANDOVER:
             Real.sleep(PAUSE)
+        else:
+            return
         yield
 
 
@@ -172,12 +178,18 @@ def _convict_overdue(
     leads = {suspect.blame.lead for suspect in suspects if suspect.blame.grace <= elapsed}
     waiting: dict[tuple[int, Blame], Suspect] = {}
 
+    def is_undecided(suspect: Suspect) -> bool:
+        blame = suspect.blame
+        # It escaped: it ended just now and may have a successor, or it is a job that a worker has yet to pick up.
+        escaped = not blame.lead.reported and blame in (suspect.origin.tag or ())
+        return blame.grace + (_HANDOVER if escaped else 0) > elapsed
+
     def sort_out(suspects: list[Suspect]) -> None:
         overdue = [suspect for suspect in suspects if suspect.blame.grace <= elapsed]
         convict_with_heirs(trial, without_repeats(overdue, judged_at))
-        for blame in {suspect.blame for suspect in overdue} - judged_at.keys():
-            judged_at[blame] = next_serial()
-        waiting.update(((each.origin.serial, each.blame), each) for each in suspects if each.blame.grace > elapsed)
+        if first := {suspect.blame for suspect in overdue} - judged_at.keys():
+            judged_at.update(dict.fromkeys(first, max(suspect.origin.serial for suspect in overdue)))
+        waiting.update(((each.origin.serial, each.blame), each) for each in suspects if is_undecided(each))
 
     if not leads:
         return suspects
@@ -196,8 +208,8 @@ def _convict_overdue(
     return list(waiting.values())
 
 
-def _is_handing_over(trial: Trial, suspects: list[Suspect]) -> bool:
-    """A timer that renews itself lives beside its successor for a moment, and would count twice."""
-    threads = [suspect.origin for suspect in suspects if suspect.kind is trial.watcher.threads]
-    parents = {origin.parent for origin in threads if origin.detail.at > Real.clock() - _HANDOVER}
-    return any(origin.serial in parents for origin in threads)
+def _handing_over(trial: Trial, suspects: list[Suspect]) -> list[tuple[Suspect, Suspect]]:
+    """Each thread that has only just started another, and that other. A timer that renews itself would count twice."""
+    threads = {(each.origin.serial, each.blame): each for each in suspects if each.kind is trial.watcher.threads}
+    young = [each for each in threads.values() if each.origin.detail.at > Real.clock() - _HANDOVER]
+    return [(parent, heir) for heir in young if (parent := threads.get((heir.origin.parent, heir.blame)))]

@@ -13,6 +13,7 @@ from typing import Any
 
 from leakguard._judge.suspects import Trial
 from leakguard._observe import names, stacks
+from leakguard._observe.kinds.threads import job_in
 from leakguard._observe.ledger import Tag
 from leakguard._observe.loops import Loop
 from leakguard._observe.patches import Patches
@@ -25,7 +26,7 @@ _BUILTINS = ("builtin_function_or_method", "TaskStepMethWrapper")  # a task's ne
 def here(trial: Trial, loops: Iterable[Loop]) -> Tag:
     """Who answers for what the ready callbacks of `loops` may be about to start. Empty if they continue nothing.
 
-    A done callback may continue a finished task. Any other counts only once its blame has started things that way.
+    A done callback may continue a finished task or job. Any other counts only if its blame has renewed before.
     """
     for loop in loops:
         renewers = _renewers(trial, loop)
@@ -42,7 +43,13 @@ def here(trial: Trial, loops: Iterable[Loop]) -> Tag:
 
 
 def elsewhere(trial: Trial) -> Tag:
-    """The same for loops that other threads are running, where the callback may also have begun."""
+    """The same where another thread has the next move: it is running the loop, or has a job's result to pass on."""
+    for origin in trial.watcher.thread_jobs.table.since(trial.since):
+        job, loop = origin(), origin.detail.loop
+        if job is None or loop is None or trial.loop not in (None, loop) or not job.future.done():
+            continue
+        if (renewers := _renewers(trial, loop)) and _is_with_worker(job):
+            return renewers
     for loop, ident in trial.watcher.loops.running_elsewhere() if trial.loop is None else ():
         if tag := here(trial, [loop]):
             return tag
@@ -67,6 +74,10 @@ def _finished(trial: Trial, loop: Loop) -> Iterator[Tag]:
     for origin in reversed(trial.watcher.tasks.table.since(trial.since)):
         if origin.tag and (task := origin()) is not None and task.done() and task.get_loop() is loop:
             yield origin.tag
+    # A finished job is dropped at once, but its origin stays in the table for a while.
+    for origin in reversed([*trial.watcher.thread_jobs.table.origins.values()]):
+        if origin.tag and origin.serial > trial.since and origin.detail.loop is loop:
+            yield origin.tag
 
 
 def _ready(loop: Any) -> Iterator[tuple[object, tuple[object, ...]]]:
@@ -84,13 +95,19 @@ def _ready(loop: Any) -> Iterator[tuple[object, tuple[object, ...]]]:
                 yield parts[1], parts[2] if type(parts[2]) is tuple else ()
 
 
+def _is_with_worker(job: object) -> bool:
+    return any(job_in(stacks.of_thread(ident)) is job for ident in stacks.of_other_threads())
+
+
 def _is_in_callback(ident: int) -> bool:
-    """Whether the user's code is running inside the thread's loop, and in no task."""
+    """Whether the thread's loop is awake, and in no task."""
     inside = False
     for frame in reversed(stacks.of_thread(ident)):
-        if frame.f_code.co_flags & inspect.CO_COROUTINE:
+        if frame.f_code.co_flags & inspect.CO_COROUTINE or module_of(frame) == "selectors":
             return False
-        if frame.f_code.co_name == "_run_once" or module_of(frame) == Patches.__module__:  # the latter runs uvloop
+        if frame.f_code.co_name == "_run_once":
+            return True
+        if module_of(frame) == Patches.__module__:  # uvloop is compiled, so our hook is its only frame
             break
         inside = inside or role_of(frame) == USER
     return inside

@@ -74,7 +74,7 @@ def convict_with_heirs(trial: Trial, suspects: list[Suspect]) -> None:
         for suspect in sorted(newcomers, key=lambda suspect: suspect.origin.serial):
             if (suspect.origin.parent, suspect.blame) in reported:
                 reported.add((suspect.origin.serial, suspect.blame))
-                _release(suspect.origin, suspect.blame.watch)
+                release(suspect.origin, suspect.blame.watch)
             elif suspect.blame in escaped:
                 suspects.append(suspect)
 
@@ -90,7 +90,7 @@ def without_repeats(suspects: list[Suspect], judged_at: dict[Blame, int]) -> lis
     for suspect in suspects:
         blame, origin = suspect.blame, suspect.origin
         if blame in late and origin.serial > judged_at[blame] and (blame, _sort_of(suspect).function) in reported:
-            _release(origin, blame.watch)
+            release(origin, blame.watch)
         else:
             fresh.append(suspect)
     return fresh
@@ -114,14 +114,14 @@ def convict(suspects: list[Suspect], when: str) -> None:
                 if crowd:
                     described[crowd] = fields
                 if sighting.stands_for is not None:
-                    _release(sighting.stands_for, watch)
+                    release(sighting.stands_for, watch)
             fields["judged"], fields["in_cycle"] = when, id(thing) in cyclic
             watch.findings.append(Finding(blame, origin.serial, origin.parent, fields))
             blame.lead.reported = True
-            _release(origin, watch)
+            release(origin, watch)
 
 
-def _release(origin: Origin, watch: Watch) -> None:
+def release(origin: Origin, watch: Watch) -> None:
     """Without this watch's blame, neither it nor its later descendants are reported again."""
     origin.tag = origin.tag and tuple([blame for blame in origin.tag if blame.watch is not watch])
 

@@ -62,7 +62,7 @@ class Loops:
         return known.since if known is not None and known() is loop else 0
 
     def driven(self, loop: Loop) -> None:
-        """This thread has put a task on `loop` from outside, as it does before running it."""
+        """This thread runs `loop`, or has put a task on it from outside, as it does before running it."""
         known = self._open.get(id(loop))
         if known is None or known() is not loop:
             known = self._made(loop)

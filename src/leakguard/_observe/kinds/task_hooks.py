@@ -128,6 +128,8 @@ class TaskHooks:
                     origin.code = code
                     origin.offset = frame.f_lasti
                 else:
+                    if lineage.blocks_open:
+                        loops.driven(loop)  # it may be older than the first watch
                     origin = lineage.trace(task, task_caller=start)
                 origin.serial = serial = next_serial()
                 if origin.tag and serial > NEWEST[0]:  # from here on, `Table.add`, inlined
