@@ -1,7 +1,9 @@
 """`check_service` passes sound services, and names the sequence that breaks a faulty one."""
 
 import asyncio
+import concurrent.futures
 import contextlib
+import gc
 import threading
 
 import anyio
@@ -182,6 +184,57 @@ async def test_a_sound_service_passes_and_is_exercised_after_each_start(factory)
 async def test_a_fault_is_named_with_its_sequence(factory, message):
     with pytest.raises(AssertionError, match=message):
         await check_service(factory)
+
+
+class CollectedAfterDoubleStart(DoubleStartLeaks):
+    async def start(self):
+        await super().start()
+        gc.collect()
+
+
+class CollectedAfterStop(Tasked):
+    async def stop(self):
+        self.task = self.stopping = None
+        gc.collect()
+
+
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        (CollectedAfterDoubleStart, "'double start': the number of workers is 2"),
+        (CollectedAfterStop, r"(?s)'start and stop' leaked\n.*Tasked.work.*asyncio.Event.wait"),
+    ],
+)
+async def test_the_collector_has_no_say_in_what_becomes_of_a_forgotten_worker(factory, message, caplog):
+    with pytest.raises(AssertionError, match=message):
+        await check_service(factory)
+    gc.collect()
+    assert "destroyed" not in caplog.text
+
+
+async def test_a_finished_task_does_not_keep_its_result_alive():
+    class PoolFromATask:
+        pool = None
+
+        def __init__(self):
+            self.lock = asyncio.Lock()
+
+        async def connect(self):
+            pool = concurrent.futures.ThreadPoolExecutor(1)
+            await asyncio.wrap_future(pool.submit(int))
+            return pool
+
+        async def start(self):
+            async with self.lock:
+                self.pool = self.pool or await asyncio.create_task(self.connect())
+
+        async def stop(self):
+            async with self.lock:
+                self.pool = None  # a dropped pool dismisses its workers
+
+    exercised = []
+    await check_service(PoolFromATask, exercise=lambda service: exercised.append(service.pool.submit(int).result()))
+    assert len(exercised) == 12
 
 
 @pytest.mark.parametrize("factory", [StopHangs, StopBlocks, AsyncStopBlocks])

@@ -59,6 +59,7 @@ class Blame:
     reported = False
     on_trial = False  # the judge is still looking for the rest of its leaks
     swept: "weakref.ref[Any] | None" = None  # the loop at whose shutdown a leak was last reported
+    held: set[Any] | None = None  # if set, its pending tasks are kept from the collector
     _lead: "Blame | None" = None
 
     def __init__(self, watch: Watch) -> None:

@@ -31,6 +31,13 @@ def context_of(task: object) -> Context | None:
     return next((held for held in gc.get_referents(task) if type(held) is Context), None)
 
 
+def _hold(task: Any, tag: Tag) -> None:
+    for blame in tag:
+        if (held := blame.held) is not None and not task.done():
+            held.add(task)
+            task.add_done_callback(held.discard)
+
+
 class Lineage:
     """Who is acting now, on each thread and task."""
 
@@ -86,6 +93,8 @@ class Lineage:
             tag, parent = self._of_thread(parent)
         if self.blocks_open:
             tag = self.with_blocks(tag)
+            if is_task:
+                _hold(thing, tag)
         if in_callback := loop is not None and task is None:
             tag = tuple(blame for blame in tag if not blame.was_swept(loop))  # cancelling a leak can respawn it
         origin.tag = tag

@@ -15,6 +15,8 @@ _GLANCE = 0.05  # long enough for a worker that exits at once to have done so
 class Workers:
     def __init__(self, block: Block, callers: Collection[object]) -> None:
         self._block, self._callers = block, callers
+        # A forgotten task is often garbage. Once collected it could be neither counted nor cancelled.
+        block.blame.held = set()
 
     async def settled(self, expected: int | None) -> list[tuple[str, str]]:
         """Each worker's kind and function, once short-lived helpers have gone or the number is as expected."""
@@ -50,4 +52,5 @@ class Workers:
         for task in asyncio.all_tasks():
             if task in ours:
                 task.cancel()
+        blame.held = None
         await grace.checkpoint()
