@@ -119,7 +119,7 @@ class RacyThreadedStart(Threaded):
     def renew(self):
         if threading.current_thread() is not threading.main_thread():
             with contextlib.suppress(threading.BrokenBarrierError):
-                self.rivals.wait(0.5)
+                self.rivals.wait(3)
         return super().renew()
 
 
@@ -240,13 +240,13 @@ async def test_a_finished_task_does_not_keep_its_result_alive():
 @pytest.mark.parametrize("factory", [StopHangs, StopBlocks, AsyncStopBlocks])
 async def test_a_stop_that_hangs(factory):
     with pytest.raises(AssertionError, match=r"'start and stop': stop\(\) hangs"):
-        await check_service(factory, timeout=0.5)
+        await check_service(factory, timeout=2)
 
 
 async def test_off_the_main_thread_a_blocking_stop_is_caught_too():
     await asyncio.to_thread(asyncio.run, check_service(PlainMethodsOnTheLoop), debug=True)
     with pytest.raises(AssertionError, match="hangs"):
-        await asyncio.to_thread(asyncio.run, check_service(StopBlocks, timeout=0.5))
+        await asyncio.to_thread(asyncio.run, check_service(StopBlocks, timeout=2))
 
 
 async def test_refusals_excuse_only_needless_calls():

@@ -261,10 +261,18 @@ def test_a_grace_of_zero_runs_ready_callbacks_and_waits_for_nothing(project):
             await asyncio.sleep(0)
             pump.task.cancel()
 
-        async def test_short_sleep():
-            kept.append(asyncio.create_task(asyncio.sleep(0.45)))
+        async def until_any_wait(waits):
+            while not waits:
+                await asyncio.sleep(0.01)
+
+        async def test_needs_a_wait():
+            from leakguard._observe.originals import Real
+            waits = []
+            Real.sleep = waits.append
+            kept.append(asyncio.create_task(until_any_wait(waits)))
     """)
-    assert project.run("--leakguard-grace=0").blamed == [("test_short_sleep", "tasks.sleep")]
+    assert project.run("--leakguard-grace=0").blamed == [("test_needs_a_wait", "until_any_wait")]
+    assert project.run("--leakguard-grace=30").blamed == []
 
 
 @pytest.mark.parametrize("factory", LOOPS)

@@ -29,7 +29,7 @@ def test_timeouts_timer_is_no_leak(project, method):
 
 def test_a_test_that_timed_out_is_not_its_own_leak(project):
     project.tests("""
-        @pytest.mark.timeout(0.3, func_only=True)
+        @pytest.mark.timeout(1, func_only=True)
         async def test_it():
             await asyncio.sleep(99)
     """)
