@@ -66,6 +66,12 @@ class Leak:
     cancelled: bool = False
     in_cycle: bool = False
     likely_fix: str | None = None
+    origin: Frame | None = None
+    test_line: Frame | None = None
+    wrappers: tuple[str, ...] = ()
+    stuck: bool = False
+    error: str | None = None
+    seconds: float | None = None
 
     @property
     def _creator(self) -> str | None:
@@ -110,6 +116,17 @@ class Record(NamedTuple):
     faults: frozenset[str] = frozenset()  # tracebacks of leakguard's own bugs
     sources: Mapping[str, str] = MappingProxyType({})  # "file:line" to its text
     exemptions_file: str | None = None
+    unwatched: frozenset[str] = frozenset()  # what could not be watched, each as a noun phrase
+    swept: Mapping[str, int] = MappingProxyType({})  # "file:line" of a user's sweep, to the tasks that only it ended
+
+
+class Options(NamedTuple):
+    """The settings that change what is noted and judged."""
+
+    callers: int = 0
+    blocking: float = 0.1
+    resources: tuple[str, ...] = ()
+    judges_sweeps: bool = False
 
 
 class Entry(NamedTuple):
