@@ -7,8 +7,30 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
-DEFAULT_KINDS = ("task", "thread", "process")
-KINDS = (*DEFAULT_KINDS, "timer", "socket", "native-thread")
+
+class KindInfo(NamedTuple):
+    """Which lists a kind is in, and what reports call it."""
+
+    preset: Literal["default", "all"] | None  # the shortest list that holds it
+    noun: str
+    headline: str = "leaked {}"  # with the noun, after a count
+    next_step: str | None = None
+
+
+KINDS: Mapping[str, KindInfo] = {
+    "task": KindInfo("default", "task"),
+    "thread": KindInfo("default", "thread"),
+    "process": KindInfo("default", "process"),
+    "timer": KindInfo("all", "timer"),
+    "socket": KindInfo(None, "socket"),
+    "native-thread": KindInfo(None, "native-thread"),
+    "resource": KindInfo("all", "resource", "{} that nobody closed", "close it, or open it in a with block"),
+    "exception": KindInfo("all", "exception", "{} raised and nobody looked", "handle it, or await what raised it"),
+    "unawaited": KindInfo("all", "coroutine", "{} never awaited", "await it, or make it a task"),
+    "blocking": KindInfo("all", "step", "{} held the loop", "use an async call, or asyncio.to_thread"),
+}
+DEFAULT_KINDS = tuple(name for name, kind in KINDS.items() if kind.preset == "default")
+PRESETS = {"default": DEFAULT_KINDS, "all": tuple(name for name, kind in KINDS.items() if kind.preset)}
 DEFAULT_GRACE = 0.5
 
 Outcome = Literal["unreached", "skipped", "passed", "failed"]

@@ -2,6 +2,15 @@
 
 import pytest
 
+from leakguard._frontends import values
+
+
+def test_default_and_all_stand_for_lists_of_kinds():
+    assert values.kinds("kinds", "default, timer") == {"task", "thread", "process", "timer"}
+    everything = {"task", "thread", "process", "timer", "resource", "exception", "unawaited", "blocking"}
+    assert values.kinds("kinds", "all") == everything
+    assert values.kinds("kinds", ["all", "socket"]) == everything | {"socket"}
+
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
@@ -9,6 +18,9 @@ import pytest
         (["--leakguard-scope=suite"], "'suite' is not one of session, package, module, class, test"),
         (["--leakguard-kinds=task,fiber"], "'fiber' is not one of task, thread, process, timer"),
         (["--leakguard-grace=nan"], "'nan' is not a number of seconds"),
+        (["--leakguard-blocking=0"], "'0' is not a number of seconds above 0"),
+        (["--leakguard-resources=Pool"], "'Pool' is not a class spelled as module.qualname"),
+        (["--leakguard-sweeps=never"], "'never' is not one of trust, judge"),
         (["-o", "leakguard_mode=loud"], "leakguard_mode: 'loud' is not one of fail, warn"),
         (["-o", "leakguard_strict=perhaps"], "leakguard_strict"),
         (["--leakguard-probe", "--leakguard-prune"], "exclude one another"),

@@ -11,7 +11,7 @@ from typing import NoReturn, TextIO
 from leakguard._exempt.merge import merge
 from leakguard._frontends import outputs, values
 from leakguard._frontends.exemptions import DEFAULT_NAME, Exemptions, relative
-from leakguard._model import DEFAULT_GRACE, DEFAULT_KINDS, InputError, Record, Rules, Verdict
+from leakguard._model import DEFAULT_GRACE, DEFAULT_KINDS, InputError, Options, Record, Rules, Verdict
 from leakguard._report import github, json, markdown, terminal
 from leakguard._report.words import plain
 
@@ -45,7 +45,11 @@ def _parser() -> _Parser:
     report.add_argument("--format", choices=("text", "markdown", "json"), default="text")
     run.add_argument("--json", type=Path, metavar="PATH", help="write the JSON report there")
     run.add_argument("--grace", default=DEFAULT_GRACE, metavar="SECONDS", help="the longest wait for suspects")
-    run.add_argument("--kinds", default=DEFAULT_KINDS, metavar="LIST", help="default: task,thread,process")
+    run.add_argument("--kinds", default=DEFAULT_KINDS, metavar="LIST", help="default, all, or any kinds by name")
+    run.add_argument(
+        "--blocking", default=Options().blocking, metavar="SECONDS", help="how long a step may hold a loop"
+    )
+    run.add_argument("--resources", default=(), metavar="LIST", help="more classes to watch, as module.qualname")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="the module to run, and its arguments")
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script to run, and its arguments")
     return parser
@@ -90,12 +94,16 @@ def _run(options: argparse.Namespace) -> int:
     if not command:
         raise InputError("run needs a script, or -m and a module")
     kinds, grace = values.kinds("--kinds", options.kinds), values.seconds("--grace", options.grace)
+    watching = Options(
+        blocking=values.threshold("--blocking", options.blocking),
+        resources=values.classes("--resources", options.resources),
+    )
     # The program may change the working folder and the streams.
     root, stream, report = Path.cwd(), sys.stderr, options.json and options.json.absolute()
     exemptions = _exemptions(options.exemptions, Record())
     if report:
         outputs.check_target(report)
-    program = Program(command, is_module=options.module is not None, kinds=kinds, grace=grace)
+    program = Program(command, is_module=options.module is not None, kinds=kinds, grace=grace, options=watching)
     verdict = exemptions.decide(merge([program.record]), Rules())
     _print_text(verdict, options, root, stream)
     if report:

@@ -10,7 +10,7 @@ from types import FrameType
 
 from leakguard._frontends.abandon import Abandoned
 from leakguard._judge import records
-from leakguard._model import InputError, Record
+from leakguard._model import InputError, Options, Record
 from leakguard._observe.ledger import Blame, Watch
 from leakguard._observe.places import USER, role_of
 from leakguard._observe.watcher import close_watch
@@ -21,10 +21,12 @@ _INTERRUPTED = 128 + signal.SIGINT
 class Program:
     """Constructing it runs the program to its end."""
 
-    def __init__(self, command: list[str], *, is_module: bool, kinds: frozenset[str], grace: float) -> None:
+    def __init__(
+        self, command: list[str], *, is_module: bool, kinds: frozenset[str], grace: float, options: Options
+    ) -> None:
         if not is_module and not os.path.exists(command[0]):
             raise InputError(f"{command[0]}: no such script")
-        watch = Watch(kinds, Path.cwd(), whole_run=True)
+        watch = Watch(kinds, Path.cwd(), whole_run=True, callers=options.callers)
         nobody = Blame(watch)
         nobody.grace = grace
         watcher = records.start(watch)

@@ -1,10 +1,11 @@
 """Validates the settings that flags, ini keys, markers and API arguments share."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterable, Sequence
 
-from leakguard._model import KINDS, InputError
+from leakguard._model import KINDS, PRESETS, InputError
 
 
 def choice(name: str, value: object, choices: Sequence[str]) -> str:
@@ -23,6 +24,14 @@ def seconds(name: str, value: object) -> float:
     return number
 
 
+def threshold(name: str, value: object) -> float:
+    """Seconds, but not 0, which every step of every task would pass."""
+    with contextlib.suppress(InputError):
+        if number := seconds(name, value):
+            return number
+    raise InputError(f"{name}: {value!r} is not a number of seconds above 0")
+
+
 def whole_number(name: str, value: object) -> int:
     if not str(value).isdecimal():
         raise InputError(f"{name}: {value!r} is not a whole number, 0 or more")
@@ -38,5 +47,17 @@ def patterns(name: str, value: object) -> tuple[str, ...]:
 
 
 def kinds(name: str, value: object) -> frozenset[str]:
-    words = re.findall(r"[^,\s]+", ",".join(patterns(name, value)))
-    return frozenset(choice(name, word, KINDS) for word in words or [""])
+    chosen = [choice(name, word, (*KINDS, *PRESETS)) for word in _words(name, value) or [""]]
+    return frozenset(kind for word in chosen for kind in PRESETS.get(word, [word]))
+
+
+def classes(name: str, value: object) -> tuple[str, ...]:
+    words = _words(name, value)
+    for word in words:
+        if "." not in word or not all(part.isidentifier() or part == "<locals>" for part in word.split(".")):
+            raise InputError(f"{name}: {word!r} is not a class spelled as module.qualname, such as shop.db.Pool")
+    return tuple(dict.fromkeys(words))
+
+
+def _words(name: str, value: object) -> list[str]:
+    return re.findall(r"[^,\s]+", ",".join(patterns(name, value)))

@@ -8,7 +8,7 @@ import pytest
 
 from leakguard._frontends import values
 from leakguard._frontends.outputs import check_target
-from leakguard._model import DEFAULT_GRACE, DEFAULT_KINDS, InputError, Rules
+from leakguard._model import DEFAULT_GRACE, DEFAULT_KINDS, InputError, Options, Rules
 
 SCOPES = ("session", "package", "module", "class", "test", "function")
 
@@ -66,7 +66,14 @@ class Settings:
             probe="probe" in actions,
         )
         self.kinds = values.kinds(*self._read("kinds", DEFAULT_KINDS))
-        self.callers = values.whole_number(*self._read("callers", 0))
+        default = Options()
+        self.options = Options(
+            callers=values.whole_number(*self._read("callers", default.callers)),
+            blocking=values.threshold(*self._read("blocking", default.blocking)),
+            resources=values.classes(*self._read("resources", default.resources)),
+            judges_sweeps=values.choice(*self._read("sweeps", "trust"), ("trust", "judge")) == "judge",
+        )
+        self.callers = self.options.callers
         self.exemptions, self.json, self.markdown = map(self._path, ("exemptions", "json", "markdown"))
         for report in filter(None, (self.json, self.markdown)):
             check_target(report)
