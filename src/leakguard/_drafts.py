@@ -1,6 +1,5 @@
 """The exemption that would excuse a leak: what reports offer to paste, and what a baseline writes."""
 
-import os
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,16 +10,28 @@ _SURROGATES = re.compile("[\ud800-\udfff]+")  # TOML cannot hold them
 
 
 class Subject(NamedTuple):
-    """What one drafted entry is about. It holds no line number, so it survives edits."""
+    """The matchers of one drafted entry. It holds no line number, so it survives edits."""
 
     function: str
     kind: str
-    created_by: str | None
+    created_by: str | None = None
+    origin: str | None = None
+    top_function: str | None = None
+    any_function: str | None = None
 
     @classmethod
     def of(cls, leak: Leak) -> "Subject":
-        # `asyncio.sleep` or an idle pool worker could be anyone's, so the entry names the creator too.
-        return cls(leak.function, leak.kind, leak._creator if leak.generic else None)
+        # `asyncio.sleep`, an idle pool worker or a client's class could be anyone's, so the entry names more.
+        info, creator = leak._info, leak._creator
+        subject = cls(leak.function, leak.kind, creator if leak.generic or info.start else None)
+        if info.start and leak.origin and leak.origin.function != creator:
+            return subject._replace(origin=leak.origin.function)
+        if info.at and (place := leak._place):
+            if place.function == leak.top_function:
+                return subject._replace(top_function=place.function)
+            # The library frame that it was caught in varies from run to run. The project's call of it does not.
+            return subject._replace(any_function=place.function)
+        return subject
 
     def covers(self, passing: Passing) -> bool:
         same = (passing.function, passing.kind) == (self.function, self.kind)
@@ -31,38 +42,53 @@ def draft(leaks: list[Leak], passing: Iterable[Passing]) -> Entry:
     """An entry for leaks that share a subject."""
     subject = Subject.of(leaks[0])
     matchers = {key: _SURROGATES.sub("*", value) for key, value in subject._asdict().items() if value is not None}
-    sites = sorted({_describe(site) for site in {leak.created_by for leak in leaks} if site})
-    reason = "Started outside the project's code."
+    sites = sorted({_describe(site) for site in {leak.origin or leak.created_by for leak in leaks} if site})
+    verb = (leaks[0]._info.start or "started").split()[0].capitalize()
+    reason = f"{verb} outside the project's code."
     if sites:
-        reason = f"Started by {', '.join(sites[:2])}{' and others' if sites[2:] else ''}."
+        reason = f"{verb} by {', '.join(sites[:2])}{' and others' if sites[2:] else ''}."
     if any(map(subject.covers, passing)):
-        reason += " No max: some instances ended by themselves, so the count depends on the machine's speed."
-        return Entry(matchers=matchers, reason=reason)
+        if not any(map(_could_be_anyones, leaks)):
+            reason += " No max: some instances ended by themselves, so the count depends on the machine's speed."
+            return Entry(matchers=matchers, reason=reason)
+        reason += " Some instances ended by themselves, so a slower machine may need a higher max."
     return Entry(matchers=matchers, reason=reason, max=len(leaks))
+
+
+def _could_be_anyones(leak: Leak) -> bool:
+    """With no `max`, an entry for such a function would excuse leaks that have nothing to do with today's."""
+    in_library = any(frame.function == leak.function and not frame._in_project for frame in leak.stack)
+    return leak.generic or in_library or leak._info.start is not None
 
 
 def _describe(site: Frame) -> str:
     """The file is committed, so it names no path that only this machine has."""
-    is_projects = site._short_file == site.file and not os.path.isabs(site.file)
-    return f"{site.function} ({site.file})" if is_projects else site.function
+    return f"{site.function} ({site.file})" if site._in_project else site.function
 
 
 def by_subject(leaks: Iterable[Leak]) -> dict[Subject, list[Leak]]:
-    """The leaks that no entry matches, by subject, narrower subjects of a function first."""
+    """The leaks that need an entry, by subject, narrower subjects of a function first.
+
+    An entry comes before the built-in list, so what that list excuses is counted in with its overflow.
+    """
     subjects: dict[Subject, list[Leak]] = {}
     for leak in leaks:
         if leak.exemption is None and not leak.allowed:
             subjects.setdefault(Subject.of(leak), []).append(leak)
-    order = sorted(subjects, key=lambda each: (each.function, each.kind, each.created_by is None, each.created_by))
+    needed = (subject for subject, members in subjects.items() if not all(leak.exempt for leak in members))
+    order = sorted(needed, key=lambda subject: [(value is None, value) for value in subject])
     return {subject: subjects[subject] for subject in order}
 
 
 def as_toml(entry: Entry) -> list[str]:
-    """A drafted entry's `key = value` lines."""
-    lines = [f"{key} = {_quote(str(value))}" for key, value in entry.matchers.items()]
+    """A drafted entry's `key = value` pairs. Only a list of several paths spans lines."""
+    pairs = [f"{key} = {_quote(str(value))}" for key, value in entry.matchers.items()]
     if entry.max is not None:
-        lines.append(f"max = {entry.max}")
-    return [*lines, f"reason = {_quote(entry.reason)}"]
+        pairs.append(f"max = {entry.max}")
+    if paths := [_quote(_SURROGATES.sub("*", path)) for path in entry.paths]:
+        listed = "".join(f"\n  {path}," for path in paths) + "\n" if paths[1:] else paths[0]
+        pairs.append(f"paths = [{listed}]")
+    return [*pairs, f"reason = {_quote(entry.reason)}"]
 
 
 def _quote(text: str) -> str:

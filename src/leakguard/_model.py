@@ -1,6 +1,7 @@
 """The frozen facts that pass from one layer to the next. Nothing here refers to a live object."""
 
 import datetime
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ class KindInfo(NamedTuple):
     noun: str
     headline: str = "leaked {}"  # with the noun, after a count
     next_step: str | None = None
+    start: str | None = None  # a label for where it began, if that line is the fault
+    at: str | None = None  # a label for its stack, if that line is the fault
 
 
 KINDS: Mapping[str, KindInfo] = {
@@ -24,10 +27,12 @@ KINDS: Mapping[str, KindInfo] = {
     "timer": KindInfo("all", "timer"),
     "socket": KindInfo(None, "socket"),
     "native-thread": KindInfo(None, "native-thread"),
-    "resource": KindInfo("all", "resource", "{} that nobody closed", "close it, or open it in a with block"),
-    "exception": KindInfo("all", "exception", "{} raised and nobody looked", "handle it, or await what raised it"),
-    "unawaited": KindInfo("all", "coroutine", "{} never awaited", "await it, or make it a task"),
-    "blocking": KindInfo("all", "step", "{} held the loop", "use an async call, or asyncio.to_thread"),
+    "resource": KindInfo("all", "resource", "{} that nobody closed", "close it, or use a with block", "opened at"),
+    "exception": KindInfo(
+        "all", "exception", "{} raised and nobody looked", "catch it, or await the task", at="raised at"
+    ),
+    "unawaited": KindInfo("all", "coroutine", "{} never awaited", "add the await, or make it a task", "called at"),
+    "blocking": KindInfo("all", "step", "{} held the loop", "use an async call, or asyncio.to_thread", at="held at"),
 }
 DEFAULT_KINDS = tuple(name for name, kind in KINDS.items() if kind.preset == "default")
 PRESETS = {"default": DEFAULT_KINDS, "all": tuple(name for name, kind in KINDS.items() if kind.preset)}
@@ -54,6 +59,10 @@ class Frame:
     def _short_file(self) -> str:
         """A library's file without the path to this machine's environment."""
         return re.sub(r"^.*[/\\](?=(?:site|dist)-packages[/\\])", "", self.file)
+
+    @property
+    def _in_project(self) -> bool:
+        return self._short_file == self.file and not os.path.isabs(self.file) and not self.file.startswith("<")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -94,6 +103,19 @@ class Leak:
     stuck: bool = False
     error: str | None = None
     seconds: float | None = None
+    shard: str | None = None
+
+    @property
+    def _info(self) -> KindInfo:
+        """A later release's report may hold a kind that this one does not know."""
+        return KINDS.get(self.kind) or KindInfo(None, self.kind)
+
+    @property
+    def _place(self) -> Frame | None:
+        """Where it is, raised or blocked: the innermost frame in the project, or else that of `top_function`."""
+        inner_first = self.stack[::-1]
+        own = next((frame for frame in inner_first if frame._in_project), None)
+        return own or next((frame for frame in inner_first if frame.function == self.top_function), None)
 
     @property
     def _creator(self) -> str | None:
@@ -140,6 +162,22 @@ class Record(NamedTuple):
     exemptions_file: str | None = None
     unwatched: frozenset[str] = frozenset()  # what could not be watched, each as a noun phrase
     swept: Mapping[str, int] = MappingProxyType({})  # "file:line" of a user's sweep, to the tasks that only it ended
+    incomplete: bool = False  # the run was refused, interrupted or killed
+
+    @property
+    def gaps(self) -> list[str]:
+        """Why it may lack leaks that there were, apart from `unwatched`."""
+        causes = {
+            "a worker crashed": self.crashed,
+            "the run did not finish": self.incomplete,
+            "leakguard hit a bug of its own": self.faults,
+        }
+        return [cause for cause, holds in causes.items() if holds]
+
+    @property
+    def is_whole(self) -> bool:
+        """Only then may anyone say that there were no leaks, or that an entry is stale."""
+        return not (self.gaps or self.unwatched)
 
 
 class Options(NamedTuple):
@@ -161,6 +199,7 @@ class Entry(NamedTuple):
     paths: tuple[str, ...] = ()
     expires: datetime.date | None = None
     keep: bool = False
+    per_process: bool = False
 
     @property
     def title(self) -> str:
@@ -177,6 +216,12 @@ class Standing(NamedTuple):
     matched: int
     status: Status
     doubt: str | None  # why this run cannot vouch for the count
+    peak: int = 0  # the most that matched in any one worker or shard
+
+    @property
+    def counted(self) -> int:
+        """The number that `max` bounds."""
+        return self.peak if self.entry.per_process else self.matched
 
 
 class Rules(NamedTuple):
@@ -193,7 +238,7 @@ class Verdict(NamedTuple):
     record: Record
     standings: tuple[Standing, ...]
     rules: Rules
-    near_misses: Mapping[str, str]  # a leaked function to a sentence on the entry that almost matched it
+    near_misses: Mapping[str, str]  # a leaked function to some lines on the entry that almost matched it
 
     @property
     def offending(self) -> list[Leak]:
@@ -209,5 +254,5 @@ class Verdict(NamedTuple):
 
     @property
     def failed(self) -> bool:
-        broken = bool(self.offending or (self.rules.strict and self.outdated))
+        broken = bool(self.offending or (self.rules.strict and (self.outdated or not self.record.is_whole)))
         return bool(self.record.faults) or (self.enforced and broken)

@@ -48,12 +48,14 @@ def test_a_leaks_fields():
     assert " ".join(field.name for field in dataclasses.fields(leakguard.Leak)) == (
         "kind name function test fixture package worker created_by stack waiting_on exempt exemption after_failure"
         " daemon pid top_function generic test_file shared sequence judged allowed errored callers parent cancelled"
-        " in_cycle likely_fix"
+        " in_cycle likely_fix origin test_line wrappers stuck error seconds shard"
     )
 
 
 def test_flags_and_ini_keys(project):
     text = project.python("-m", "pytest", "-p", "leakguard", "--help").output
     keys = {"scope", "mode", "grace", "kinds", "callers", "exemptions", "json", "markdown", "strict"}
+    keys |= {"blocking", "resources", "sweeps"}
+    switches = {"probe", "baseline", "baseline-paths", "prune"}
     assert set(re.findall(r"^  leakguard_(\w+)", text, re.MULTILINE)) == keys
-    assert set(re.findall(r"^  --leakguard-(\w+)", text, re.MULTILINE)) == keys | {"probe", "baseline", "prune"}
+    assert set(re.findall(r"^  --leakguard-([\w-]+)", text, re.MULTILINE)) == keys | switches

@@ -133,6 +133,14 @@ def test_a_baseline_is_neither_broad_nor_flaky(project):
     assert project.run("--leakguard-strict").status == 0
 
 
+def test_after_a_baseline_with_paths_a_new_leak_fails_its_own_test(project):
+    write_suite(project, pumps=3, spoolers=0)
+    assert project.run("--leakguard-baseline-paths").status == 0
+    assert [entry["paths"] for entry in entries(project)] == [["tests/mail/test_mail.py"]]
+    project.tests("async def test_new(): Pump().start()", "tests/api/test_new.py")
+    assert project.run().marked("error") == project.run("tests/api").marked("error") == ["test_new"]
+
+
 def test_the_entry_that_the_report_offers_can_be_pasted(project):
     project.tests("""
         async def test_it():

@@ -73,6 +73,13 @@ def test_files_that_pytest_would_not_select_do_not_count(suite):
     assert suite.run().statuses == ["stale"]
 
 
+def test_a_double_star_covers_files_at_any_depth(suite):
+    suite.tests("def test_it(): pass", "deep/er/test_c.py")
+    suite.write("pytest.ini", "[pytest]\npythonpath = .\ntestpaths = test_a.py\n")
+    suite.write("exemptions.toml", FILE + "paths = '**/test_c.py'")
+    assert [suite.run(*arguments).statuses for arguments in ([], ["deep"])] == [["unjudged"], ["stale"]]
+
+
 def test_paths_start_from_the_file_and_may_lie_outside_testpaths(suite):
     suite.write("pytest.ini", "[pytest]\npythonpath = .\ntestpaths = test_a.py\nleakguard_exemptions = ci/known.toml\n")
     entry = "[[exemption]]\nfunction = '*.spool'\npaths = '{}'\nreason = 'Known.'\n"

@@ -13,7 +13,7 @@ from leakguard._exempt.entries import parse
 from leakguard._exempt.merge import merge
 from leakguard._exempt.rewrite import rewrite
 from leakguard._exempt.verdict import decide
-from leakguard._model import Frame, Leak, Passing, Record, Rules
+from leakguard._model import KINDS, Frame, Leak, Passing, Record, Rules
 from leakguard._model import TestFile as File
 from leakguard._patterns import fits
 from leakguard._report import json
@@ -21,14 +21,18 @@ from leakguard._report import json
 TODAY = datetime.date(2027, 1, 1)
 PATH = Path("exemptions.toml")
 TESTS = [f"{file}::test_{number}" for file in ("b/test_x.py", "a/test_y.py") for number in (2, 1)]
-COMPLETE = {"files": {"test_a.py": File("whole", {"test_a.py::test": "passed"})}}
+COMPLETE = {"kinds": frozenset(KINDS), "files": {"test_a.py": File("whole", {"test_a.py::test": "passed"})}}
 
 any_text = st.text(st.characters() | st.sampled_from('*"\\\n\x00\x7f\udcff'), min_size=1, max_size=4)
 functions = st.sampled_from(["app.run", "app.poll", "app.*"]) | any_text.map("odd.{}".format)
 frames = st.builds(Frame, functions, st.just("app.py"), st.integers(1, 2))
 leaks = st.builds(
     Leak,
-    kind=st.sampled_from(["task", "thread"]),
+    kind=st.sampled_from(["task", "thread", "resource", "blocking"]),
+    origin=st.none() | frames,
+    stack=st.lists(frames, max_size=2).map(tuple),
+    top_function=st.none() | functions,
+    seconds=st.none() | st.just(0.25),
     function=functions,
     name=st.none() | any_text,
     test=st.sampled_from([None, *TESTS]),
@@ -47,6 +51,9 @@ records = st.builds(
     leaks=st.lists(leaks, max_size=5).map(tuple),
     files=files,
     crashed=st.booleans(),
+    incomplete=st.booleans(),
+    unwatched=st.frozensets(st.sampled_from(["forked children", "child processes"])),
+    swept=st.dictionaries(st.sampled_from(["conftest.py:3", "a.py:9"]), st.integers(1, 3)),
     passing=st.frozensets(st.builds(Passing, st.just("task"), functions, st.none()), max_size=1),
 )
 

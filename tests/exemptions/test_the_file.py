@@ -50,6 +50,9 @@ def judge(exemptions, *leaks):
         '[\n  "docs",\n  ".\\tests\\net\\",\n]',
         '"tests/*/test_a.py"',
         '"."',
+        '"docs, tests/net"',
+        '["**/test_a.py"]',
+        '"tests/**/net/**"',
     ],
 )
 def test_paths(load, paths):
@@ -69,6 +72,9 @@ def test_an_entry_holds_through_its_last_day(load, date):
     [
         ("function = '*.run'", True),
         ("function = 'shop.Bus'", False),
+        ("function = ' shop.Bus.run '", True),
+        ("origin = 'shop.*'", False),
+        ("name = '*'\npaths = '**/test_b.py'", False),
         ("top_function = 'shop.poll'", True),
         ("top_function = 'shop.Bus.run'", False),
         ("any_function = 'asyncio.*.sleep'", True),

@@ -67,6 +67,33 @@ def test_a_native_toml_table_takes_strings_or_typed_values(project, values):
     assert "watched tasks and timers" in project.run().output
 
 
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="native TOML tables are new in pytest 9")
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("leakguard_json = ['a.json']", "takes one value, not the list"), ("leakguard_markdown = 3", "is not a path")],
+)
+def test_a_native_toml_value_of_the_wrong_type_is_refused(project, line, message):
+    (project.root / "pytest.ini").unlink()
+    project.write("pyproject.toml", f"[tool.pytest]\n{line}\n")
+    result = project.python("-m", "pytest", "-p", "leakguard")
+    assert (result.status, message in result.output) == (4, True)
+
+
+def test_lists_in_ini_options_draw_no_warning(project):
+    (project.root / "pytest.ini").unlink()
+    table = "[tool.pytest.ini_options]\nleakguard_kinds = ['task', 'timer']\nleakguard_resources = ['a.B', 'c.D']\n"
+    project.write("pyproject.toml", table)
+    project.write("test_it.py", "def test_it(): pass")
+    assert "watched tasks and timers" in project.python("-W", "error", "-m", "pytest", "-p", "leakguard").output
+
+
+@pytest.mark.parametrize(("arguments", "listed"), [([], 0), (["-p", "leakguard"], 1), (["--leakguard-strict"], 1)])
+def test_the_header_lists_it_only_when_it_is_on(project, arguments, listed):
+    output = project.python("-m", "pytest", *arguments, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": ""}).output
+    (line,) = (line for line in output.splitlines() if line.startswith("plugins: "))
+    assert (line.count("leakguard-"), "anyio-" in line) == (listed, True)
+
+
 def test_collect_only_judges_nothing(project):
     project.write("exemptions.toml", "[[exemption]]\nname = 'gone'\nreason = 'Fixed.'")
     project.tests("Spooler().start(daemon=False)\ndef test_it(): pass")

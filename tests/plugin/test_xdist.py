@@ -28,4 +28,23 @@ def test_a_crash_leaves_entries_unjudged(project):
     project.tests("def test_crash(): os._exit(3)", "test_z.py")
     result = project.run("-n", "1", "--leakguard-prune")
     assert result.statuses == ["unjudged"]
-    assert "a worker crashed" in result.output
+    assert "incomplete: a worker crashed" in result.output
+    assert "no leaks" not in result.output
+    (project.root / "report.json").rename(project.root / "crashed.json")
+    strict = project.cli("report", "--strict", "crashed.json")
+    assert (strict.status, "incomplete" in strict.last_line) == (1, True)
+
+
+def test_what_each_worker_starts_lazily_needs_per_process(project):
+    entry = "[[exemption]]\nfunction = '*.spool'\nmax = 1\nreason = 'Lazy.'\n"
+    project.tests("""
+        @pytest.mark.parametrize("number", range(4))
+        def test_it(number):
+            if not kept:
+                kept.append(Spooler().start())
+    """)
+    project.write("exemptions.toml", entry)
+    over = project.run("-n", "2")
+    assert (over.status, "add per_process = true" in over.output) == (1, True)
+    project.write("exemptions.toml", entry + "per_process = true")
+    assert project.run("-n", "2", "--leakguard-strict").status == 0

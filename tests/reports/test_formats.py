@@ -76,7 +76,7 @@ def test_ten_thousand_leaks_make_a_short_report(project):
         async def test_it():
             for number in range(10_000):
                 coroutine = asyncio.sleep(99)
-                coroutine.__qualname__ = f"job_{number % 500}"
+                coroutine.__qualname__ = f"job_{number % 200}"
                 kept.append(asyncio.create_task(coroutine))
     """)
     result = project.run("-q")
@@ -92,6 +92,42 @@ def test_a_late_leak_has_its_own_junit_case_and_shows_in_the_last_line(project, 
     assert "2 passed, 1 leaked" in result.output
     assert "1 leaked thread" in result.output
     assert result.status == 1
+
+
+def test_junit_has_an_error_for_the_leak_of_a_test_that_shows_no_failure(project):
+    project.tests("""
+        @pytest.mark.xfail
+        async def test_xfails():
+            Pump().start()
+            assert False
+
+        async def test_fails():
+            Pump().start()
+            assert False
+    """)
+    assert project.run().marked("error") == [
+        "leakguard[workers.Pump.drain leaked by test_it.py::test_xfails, which failed first]"
+    ]
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests are new in pytest 9")
+def test_junit_has_an_error_after_a_rerun_or_an_xfailed_subtest(project):
+    pytest.importorskip("pytest_rerunfailures")
+    project.tests("""
+        @pytest.mark.flaky(reruns=1)
+        def test_rerun():
+            if not kept:
+                kept.append(Spooler().start())
+                assert False
+
+        def test_subtest(subtests):
+            Spooler().start()
+            with subtests.test():
+                pytest.xfail()
+    """)
+    result = project.run("-p", "rerunfailures")
+    assert result.status == 1
+    assert [re.search(r"::(\w+)", name)[1] for name in result.marked("error")] == ["test_rerun", "test_subtest"]
 
 
 def test_probe_prints_the_table_and_fails_nothing(project):

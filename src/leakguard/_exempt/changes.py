@@ -5,8 +5,9 @@ import datetime
 from typing import NamedTuple
 
 from leakguard._drafts import by_subject, draft
+from leakguard._exempt import near_misses
 from leakguard._exempt.matching import Matcher
-from leakguard._model import Entry, Passing, Standing, Verdict
+from leakguard._model import Entry, Leak, Passing, Standing, Verdict
 
 
 class Changes(NamedTuple):
@@ -22,53 +23,89 @@ class Changes(NamedTuple):
         return bool(self.add or self.delete or self.new_max)
 
 
-def baseline(verdict: Verdict, today: datetime.date) -> Changes:
+def baseline(verdict: Verdict, today: datetime.date, *, with_paths: bool = False) -> Changes:
     changes = Changes([], set(), {}, [])
     for standing in verdict.standings:
         if standing.status == "over":
-            changes.new_max[standing.number - 1] = standing.matched
-            changes.notes.append(f"raised max from {standing.entry.max} to {standing.matched}: {standing.entry.title}")
+            changes.new_max[standing.number - 1] = standing.counted
+            changes.notes.append(f"raised max from {standing.entry.max} to {standing.counted}: {standing.entry.title}")
     subjects = by_subject(verdict.record.leaks)
     drafts = [draft(leaks, verdict.record.passing) for leaks in subjects.values()]
-    # A `*` in a function's name is a wildcard, so one draft can take another's leaks. Count as a run will.
+    if with_paths:
+        drafts = [entry._replace(paths=_files(leaks)) for entry, leaks in zip(drafts, subjects.values(), strict=True)]
+    # One draft can take another's leaks, for one if its function's name holds a `*`. Count as a run will.
     matcher = Matcher(drafts, today)
-    counts = collections.Counter(matcher.first(leak) for leaks in subjects.values() for leak in leaks)
+    counts = collections.Counter(matcher.first(leak) for leak in verdict.record.leaks if leak.exemption is None)
     for index, entry in enumerate(drafts):
         if counts[index]:
             changes.add.append(entry if entry.max is None else entry._replace(max=counts[index]))
             limit = "no max (some ended by themselves)" if entry.max is None else f"max {counts[index]}"
+            if with_paths and not entry.paths:
+                limit += " and no paths (an import or a shared fixture starts it)"
             changes.notes.append(f"added, with {limit}: {entry.title}")
     return changes
 
 
+def _files(leaks: list[Leak]) -> tuple[str, ...]:
+    """Their test files; or none, if some leak would be blamed elsewhere were the tests run in another order."""
+    files = set()
+    for leak in leaks:
+        if leak.test is None or leak.test_file is None:
+            return ()
+        if leak.shared is not None and not leak.shared.startswith(leak.test.partition("::")[0] + "::"):
+            return ()
+        files.add(leak.test_file)
+    return tuple(sorted(files))
+
+
 def prune(verdict: Verdict) -> Changes:
     changes = Changes([], set(), {}, [])
-    passing = collections.defaultdict(set)  # by entry: the sorts of leak that it excuses, if they also end unaided
+    claimed = collections.defaultdict(list)
     for leak in verdict.record.leaks:
-        passing[leak.exemption].add(Passing(leak.kind, leak.function, leak._creator))
+        claimed[leak.exemption].append(leak)
+    unmatched = near_misses.unmatched(claimed[None], verdict.standings)
     for index, standing in enumerate(verdict.standings):
         entry = standing.entry
-        if standing.status == "stale":
+        needed = _needed(entry, claimed[index])
+        some_ended = any(_sort(leak) in verdict.record.passing for leak in claimed[index])
+        if why := _reason_to_leave(standing, needed, some_ended, unmatched):
+            changes.notes.append(f"left, {why}: {entry.title}")
+        elif standing.status == "stale":
             changes.delete.add(index)
             changes.notes.append(f"deleted, stale: {entry.title}")
-        elif why := _reason_to_leave(standing, bool(passing[index] & verdict.record.passing)):
-            changes.notes.append(f"left, {why}: {entry.title}")
-        elif entry.max is not None and standing.matched < entry.max:
-            changes.new_max[index] = standing.matched
-            changes.notes.append(f"lowered max from {entry.max} to {standing.matched}: {entry.title}")
+        elif entry.max is not None and needed < entry.max:
+            changes.new_max[index] = needed
+            changes.notes.append(f"lowered max from {entry.max} to {needed}: {entry.title}")
     return changes
 
 
-def _reason_to_leave(standing: Standing, some_ended: bool) -> str | None:
+def _sort(leak: Leak) -> Passing:
+    return Passing(leak.kind, leak.function, leak._creator)
+
+
+def _needed(entry: Entry, leaks: list[Leak]) -> int:
+    """The lowest `max` that holds however the tests are spread: one process may start every sort."""
+    if not entry.per_process:
+        return len(leaks)
+    peaks: dict[Passing, int] = {}
+    for (sort, *_), number in collections.Counter((_sort(leak), leak.shard, leak.worker) for leak in leaks).items():
+        peaks[sort] = max(number, peaks.get(sort, 0))
+    return sum(peaks.values())
+
+
+def _reason_to_leave(standing: Standing, needed: int, some_ended: bool, unmatched: list[Leak]) -> str | None:
     entry = standing.entry
     if standing.status == "expired":
         return f"expired on {entry.expires} (renew it or delete it)"
     if standing.status == "over":
-        return f"over its max ({standing.matched} of {entry.max})"
+        return f"over its max ({standing.counted} of {entry.max})"
     if entry.keep:
         return "marked keep"
-    if standing.matched and (entry.max is None or standing.matched == entry.max):
+    if standing.matched and (entry.max is None or needed >= entry.max):
         return None
     if standing.doubt:
         return f"unjudged ({standing.doubt})"
+    for leak in unmatched:
+        if hint := near_misses.hint(standing, leak):
+            return f"it may be meant for {leak.function} ({' '.join(hint.splitlines())})"
     return "its count depends on the machine's speed (some ended by themselves)" if some_ended else None

@@ -10,12 +10,14 @@ _GAPS = {"no": "was not collected", "part": "was only partly collected", "failed
 class Coverage:
     def __init__(self, record: Record) -> None:
         self._record = record
+        self._blind = next(iter([*record.gaps, *(f"not watched: {what}" for what in sorted(record.unwatched))]), None)
+        self._any_passed = any("passed" in file.tests.values() for file in record.files.values())
         self._by_paths: dict[tuple[str, ...], str | None] = {}
 
     def doubt(self, entry: Entry) -> str | None:
         """Why the run may have missed a leak that `entry` is for, or None if it cannot have."""
-        if self._record.crashed:
-            return "a worker crashed"
+        if self._blind is not None:
+            return self._blind
         pattern = entry.matchers.get("kind")
         # Without a `kind`, the entry may be for any kind that a plain run watches.
         kinds = DEFAULT_KINDS if pattern is None else [kind for kind in KINDS if fits(str(pattern), kind)]
@@ -28,7 +30,7 @@ class Coverage:
     def _gap(self, entry: Entry) -> str | None:
         record = self._record
         for path in entry.paths:
-            if not any(path == root or is_under(path, root) for root in record.searched):
+            if path not in record.searched and not any(is_under(path, root) for root in record.searched):
                 return f"the run did not look in {path}"
         if entry.paths:
             files = {name: file for name, file in record.files.items() if covers(entry, name)}
@@ -46,4 +48,4 @@ class Coverage:
             return None
         if any(file.tests or file.collected == "skipped" for file in files.values()):
             return "every test that it covers was skipped"
-        return None if any("passed" in file.tests.values() for file in record.files.values()) else "no test ran"
+        return None if self._any_passed else "no test ran"

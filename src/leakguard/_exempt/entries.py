@@ -14,9 +14,9 @@ from leakguard._model import KINDS, Entry, InputError
 from leakguard._patterns import fits
 
 VERSION = 1
-NAMING_MATCHERS = ("function", "top_function", "any_function", "created_by", "name")
+NAMING_MATCHERS = ("function", "top_function", "any_function", "created_by", "origin", "name")
 _TEXTS = (*NAMING_MATCHERS, "kind", "reason")
-_KEYS = (*_TEXTS, "daemon", "issue", "max", "paths", "expires", "keep")
+_KEYS = (*_TEXTS, "daemon", "issue", "max", "paths", "expires", "keep", "per_process")
 
 
 def parse(document: Document, folder: str = ".") -> list[Entry]:
@@ -68,7 +68,7 @@ def _entry(table: dict[str, Any], document: Document, folder: str) -> Entry:
     for key, value in table.items():
         if key in _TEXTS and not (isinstance(value, str) and value.strip()):
             raise InputError(f"{key!r} must be a string that is not empty, not {value!r}")
-        if key in ("daemon", "keep") and not isinstance(value, bool):
+        if key in ("daemon", "keep", "per_process") and not isinstance(value, bool):
             raise InputError(f"{key!r} must be true or false, not {value!r}")
         if key == "max" and not (type(value) is int and value >= 0):
             raise InputError(f"'max' must be a whole number, 0 or more, not {value!r}")
@@ -88,6 +88,7 @@ def _entry(table: dict[str, Any], document: Document, folder: str) -> Entry:
         paths=_paths(table["paths"], document, folder) if "paths" in table else (),
         expires=_date(table["expires"]) if "expires" in table else None,
         keep=table.get("keep", False),
+        per_process=table.get("per_process", False),
     )
 
 
@@ -96,13 +97,19 @@ def _paths(value: object, document: Document, folder: str) -> tuple[str, ...]:
     if not (isinstance(typed, list) and typed and all(isinstance(path, str) and path.strip() for path in typed)):
         raise InputError(f"'paths' must be a path or a list of paths, not {value!r}")
     paths = []
-    for path in typed:
+    for path in (piece for each in typed for piece in _pieces(each, document)):
         if "::" in path or "\0" in path:
             raise InputError(f"'paths' takes files and folders, not {path!r}; for one test, use the marker's `allow`")
         if os.path.isabs(path):
             path = os.path.relpath(path, document.path.parent)
         paths.append(posixpath.normpath(f"{folder}/{path.strip()}".replace(BACKSLASH, "/").replace("\\", "/")))
     return tuple(paths)
+
+
+def _pieces(path: str, document: Document) -> list[str]:
+    """People type "a.py, b.py" for two paths. A file that really has a comma in its name is one."""
+    pieces = [piece.strip() for piece in path.split(",") if piece.strip()]
+    return pieces if "," in path and pieces and not os.path.lexists(document.path.parent / path) else [path]
 
 
 def _date(value: object) -> datetime.date:

@@ -24,6 +24,9 @@ def merge(records: Sequence[Record]) -> Record:
         raised=frozenset().union(*(record.raised for record in records)),
         faults=frozenset().union(*(record.faults for record in records)),
         sources=sources,
+        unwatched=frozenset().union(*(record.unwatched for record in records)),
+        swept=dict(sorted(_union([record.swept for record in records], sum).items())),
+        incomplete=any(record.incomplete for record in records),
         exemptions_file=min((record.exemptions_file for record in records if record.exemptions_file), default=None),
     )
 
@@ -48,6 +51,7 @@ def _merge_files(files: list[TestFile]) -> TestFile:
 
 def _once_each(records: Sequence[Record]) -> Iterable[Leak]:
     """What several processes repeat (a test, an import, a wider fixture) counts once, at its highest."""
+    records = [record for record in records if record.leaks]
     if len(records) == 1:
         return records[0].leaks
     rivals: dict[object, list[list[Leak]]] = {}

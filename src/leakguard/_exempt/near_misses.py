@@ -1,50 +1,66 @@
 """Points out an entry that was probably meant for a leak, and says what kept it from matching."""
 
 import difflib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 
-from leakguard._exempt.matching import covers, matches
+from leakguard._exempt.matching import compared_with, covers, matches, sort_of
 from leakguard._model import Leak, Standing
+from leakguard._patterns import fits
 
-_MOST = 50  # more than a report shows
+_MOST = 50  # more than a report describes
 
 
-def near_misses(leaks: Sequence[Leak], standings: Sequence[Standing]) -> dict[str, str]:
-    unmatched = {leak.function: leak for leak in leaks if leak.exemption is None and not leak.exempt}
+def unmatched(leaks: Iterable[Leak], standings: Sequence[Standing]) -> list[Leak]:
+    """One of each sort of leak that no entry has claimed."""
+    by_name = any("name" in standing.entry.matchers and not standing.matched for standing in standings)
+    loose = (leak for leak in leaks if leak.exemption is None and not leak.exempt)
+    return list({(sort_of(leak), leak.wrappers, by_name and leak.name): leak for leak in loose}.values())
+
+
+def hints_by_function(leaks: Sequence[Leak], standings: Sequence[Standing]) -> dict[str, str]:
+    by_function: dict[str, list[Leak]] = {}
+    for leak in unmatched(leaks, standings):
+        by_function.setdefault(leak.function, []).append(leak)
     found = {}
-    for function, leak in list(unmatched.items())[:_MOST]:
-        if hint := next(filter(None, (_hint(standing, leak) for standing in standings)), None):
-            found[function] = hint
+    for function, sorts in itertools.islice(by_function.items(), _MOST):
+        hints = (hint(standing, leak) for leak in sorts[:3] for standing in standings)
+        if first := next(filter(None, hints), None):
+            found[function] = first
     return found
 
 
-def _hint(standing: Standing, leak: Leak) -> str | None:
+def hint(standing: Standing, leak: Leak) -> str | None:
+    """What keeps the entry from matching, if that is little. It may have several lines."""
     entry, name = standing.entry, f"exemption {standing.number}"
-    missed = [key for key, wanted in entry.matchers.items() if not matches(key, wanted, leak)]
+    missed = {key: wanted for key, wanted in entry.matchers.items() if not matches(key, wanted, leak)}
     if not missed:
         if standing.status == "expired":
             return f"{name} would match, but it expired on {entry.expires}"
         if not covers(entry, leak.test_file):
             return f"{name} would match, but its paths do not cover {leak.test_file or 'a leak with no test'}"
         return None
-    if len(missed) > 1:
-        return None
-    (key,) = missed
-    wanted = entry.matchers[key]
-    if key in ("kind", "daemon"):
-        return f"{name} would match, but it says {key} = {str(wanted).lower()}"
-    actual = {"created_by": leak._creator, "any_function": leak.function}.get(key) or getattr(leak, key, None)
-    if standing.matched == 0 and isinstance(actual, str) and _resembles(str(wanted), actual):
-        return f"{name} nearly matches: its {key} is {wanted}"
+    if missed.keys() <= {"kind", "daemon"}:
+        said = " and ".join(f"{key} = {str(wanted).lower()}" for key, wanted in missed.items())
+        return f"{name} would match, but it says {said}"
+    texts = [(key, str(wanted), compared_with(key, leak)) for key, wanted in missed.items() if key != "daemon"]
+    if all(any(fits(wanted.strip(), wrapper) for wrapper in leak.wrappers) for _, wanted, _ in texts):
+        changes = (f"its {key} is {wanted}\nwhich is now spelled {actual}" for key, wanted, actual in texts)
+        return "\n".join([f"{name} names a tracer's wrapper:", *changes])
+    if not standing.matched and all(actual and _resembles(wanted, actual) for _, wanted, actual in texts):
+        return f"{name} nearly matches: " + ", and ".join(f"its {key} is {wanted}" for key, wanted, _ in texts)
     return None
 
 
 def _resembles(wanted: str, actual: str) -> bool:
     """A typo, or a function whose module has been renamed."""
+    wanted = wanted.strip().removesuffix("()").replace("::", ".").replace(":", ".")
     ours, theirs = wanted.split("."), actual.split(".")
     if ours[-1] == theirs[-1] and (len(ours) == 1 or ours[-2:] == theirs[-2:]):
         return True
     if ours[-1] == theirs[-1] and len(theirs) > 1 and ours[-2].islower() and theirs[-2].islower():
         return ours[-1] not in ("run", "main", "worker")  # a module's function, unless every module has one
-    similarity = difflib.SequenceMatcher(None, wanted, actual)
+    if len(set(wanted.lower()) ^ set(actual.lower())) > 4:  # most pairs end here, which is far cheaper
+        return False
+    similarity = difflib.SequenceMatcher(None, wanted.lower(), actual.lower())
     return similarity.real_quick_ratio() > 0.9 and similarity.quick_ratio() > 0.9 and similarity.ratio() > 0.9

@@ -30,7 +30,8 @@ def rewrite(document: Document, changes: Changes) -> Document:
     if isinstance(tables, Array):  # exemption = [{...}, {...}]
         for index in sorted(changes.delete, reverse=True):
             del tables[index]
-        tables.extend(tomlkit.value(f"{{{', '.join(as_toml(entry))}}}") for entry in changes.add)
+        inline = (", ".join(as_toml(entry)).replace("\n", "") for entry in changes.add)
+        tables.extend(tomlkit.value(f"{{{pairs}}}") for pairs in inline)
         text = tree.as_string()
     else:
         # tomlkit respells some headers, so only the lines that we edited are taken from it.
@@ -66,6 +67,8 @@ def _without(lines: list[str], spans: list[range], doomed: set[int]) -> list[str
         return list(itertools.takewhile(lambda number: number not in inside and fits(lines[number].strip()), numbers))
 
     dropped: set[int] = set()
+    before: list[int] = []  # the lines that stay, of the first `seen`
+    seen = 0
     for index in sorted(doomed):
         span = spans[index]
         above = run(range(span.start - 1, -1, -1), lambda line: line.startswith("#"))
@@ -74,7 +77,8 @@ def _without(lines: list[str], spans: list[range], doomed: set[int]) -> list[str
             below = []
         dropped.update(above, span, below)
         # One of the two gaps around it goes too: the lower, unless nothing else would part its neighbours.
-        before = [number for number in range(span.start - len(above)) if number not in dropped]
+        before += (number for number in range(seen, span.start - len(above)) if number not in dropped)
+        seen = span.stop
         after = run(range(span.stop + len(below), len(lines)), lambda line: not line)
         if not before or not lines[before[-1]].strip():
             dropped.update(after)
@@ -89,7 +93,7 @@ def _appended(text: str, entries: list[Entry], newline: str) -> str:
     while text and not text.endswith(newline * 2):
         text += newline
     return text + newline.join(
-        "".join(line + newline for line in ["[[exemption]]", *as_toml(each)]) for each in entries
+        "\n".join(["[[exemption]]", *as_toml(each), ""]).replace("\n", newline) for each in entries
     )
 
 

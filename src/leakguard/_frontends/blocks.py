@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast, overload
 
+from leakguard._exempt.verdict import Tally
 from leakguard._frontends import values
 from leakguard._judge import grace as waiting
 from leakguard._judge.blocks import Block
@@ -27,7 +28,8 @@ class LeakError(AssertionError):
 def leaks_in(record: Record) -> list[Leak]:
     if record.faults:
         raise RuntimeError("\n".join([OUR_FAULT, *sorted(record.faults)]))
-    return [leak for leak in record.leaks if not leak.allowed]
+    tally = Tally()  # with no entries, so only `allow` and the built-in list excuse anything
+    return [leak for leak in record.leaks if not tally.count(leak)[1]]
 
 
 class _Finder:

@@ -41,7 +41,7 @@ def _parser() -> _Parser:
         command.add_argument("-v", "--verbose", action="store_true", help="show every group, with whole stacks")
     for command in (report, prune):
         command.add_argument("reports", nargs="+", type=Path, metavar="REPORT.json")
-    report.add_argument("--strict", action="store_true", help="stale and expired exemptions fail too")
+    report.add_argument("--strict", action="store_true", help="outdated exemptions and incomplete runs fail too")
     report.add_argument("--format", choices=("text", "markdown", "json"), default="text")
     run.add_argument("--json", type=Path, metavar="PATH", help="write the JSON report there")
     run.add_argument("--grace", default=DEFAULT_GRACE, metavar="SECONDS", help="the longest wait for suspects")
@@ -56,8 +56,13 @@ def _parser() -> _Parser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    parser = _parser()
+    options, unknown = parser.parse_known_args(arguments)
     try:
+        if getattr(options, "json", None):  # first, so that a refused run leaves no earlier report
+            outputs.claim_json(options.json.absolute(), options.exemptions or Path(DEFAULT_NAME))
+        if unknown:
+            parser.error(f"unrecognized arguments: {' '.join(unknown)}")
         status: int = options.handler(options)
     except InputError as error:
         _print([f"leakguard: {plain(str(error))}"], sys.stderr)
@@ -65,8 +70,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
+def _merged(reports: list[Path]) -> Record:
+    return merge([json.read(path, path.as_posix() if reports[1:] else None) for path in reports])
+
+
 def _report(options: argparse.Namespace) -> int:
-    record = merge([json.read(path) for path in options.reports])
+    record = _merged(options.reports)
     verdict = _exemptions(options.exemptions, record).decide(record, Rules(strict=options.strict))
     if options.format == "json":
         sys.stdout.write(json.dumps(verdict.record, verdict.standings))
@@ -78,7 +87,7 @@ def _report(options: argparse.Namespace) -> int:
 
 
 def _prune(options: argparse.Namespace) -> int:
-    record = merge([json.read(path) for path in options.reports])
+    record = _merged(options.reports)
     exemptions = _exemptions(options.exemptions, record, required=True)
     verdict, changes = exemptions.update("prune", exemptions.decide(record, Rules()))
     _print(map(plain, changes), sys.stdout)
@@ -101,8 +110,6 @@ def _run(options: argparse.Namespace) -> int:
     # The program may change the working folder and the streams.
     root, stream, report = Path.cwd(), sys.stderr, options.json and options.json.absolute()
     exemptions = _exemptions(options.exemptions, Record())
-    if report:
-        outputs.check_target(report)
     program = Program(command, is_module=options.module is not None, kinds=kinds, grace=grace, options=watching)
     verdict = exemptions.decide(merge([program.record]), Rules())
     _print_text(verdict, options, root, stream)

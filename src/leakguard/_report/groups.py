@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from leakguard._model import Frame, Leak
-from leakguard._report.words import count
+from leakguard._report.words import plural
 
-_MOST_BLAMES = 3
+_FEW = 3
+_LONGEST = 300
 
 
 class Fact(NamedTuple):
@@ -28,49 +29,115 @@ class Group(NamedTuple):
 
     @property
     def headline(self) -> str:
-        return count(len(self.leaks), f"leaked {self.first.kind}")
+        info, number = self.first._info, len(self.leaks)
+        text = f"{number:,} {info.headline.format(info.noun if number == 1 else plural(info.noun))}"
+        if holds := [leak.seconds for leak in self.leaks if leak.seconds is not None]:
+            text += f" for {'up to ' if number > 1 else ''}{max(holds):.{2 if max(holds) >= 0.01 else 4}f} s"
+        return text
 
-    def facts(self, sources: Mapping[str, str], *, verbose: bool = False) -> list[Fact]:
-        first, facts = self.first, []
+    @property
+    def site(self) -> Frame | None:
+        """The one line to look at first."""
+        first = self.first
+        place = first._place if first._info.at else None
+        return place if place and place._in_project else first.origin or first.created_by or place
 
-        def at(label: str, frame: Frame) -> None:
-            source = sources.get(f"{frame.file}:{frame.line}")
+    @property
+    def brief(self) -> str:
+        """Its line and its test, for where there is no room for more."""
+        others = len(set(map(blame_of, self.leaks))) - 1
+        blame = blame_of(self.first) + (f" and {others:,} more" if others else "")
+        return f"{f'at {site._short_file}:{site.line}, ' if (site := self.site) else ''}blamed on {blame}"
+
+    def facts(self, sources: Mapping[str, str], *, verbose: bool = False, notes: Iterable[Fact] = ()) -> list[Fact]:
+        """It leads with the user's own line where one is known, and ends in the next step."""
+        first = self.first
+
+        def at(label: str, frame: Frame) -> Fact:
             inside = "" if frame.function == first.function else f" in {frame.function}"
-            facts.append(Fact(label, f"{frame.file if verbose else frame._short_file}:{frame.line}{inside}", source))
+            text = f"{frame.file if verbose else frame._short_file}:{frame.line}{inside}"
+            return Fact(label, text, sources.get(f"{frame.file}:{frame.line}"))
 
+        who = [*self._blames(verbose), *self._identity()]
+        start = [at(*step) for step in self._way_to_start(verbose)]
+        place = [at(*step) for step in self._way_to_place(verbose)]
+        if first._info.at:
+            facts = [*self._errors(), *place, *start, *who]
+        else:
+            facts = [*start, *who, *place] if first.origin else [*who, *start, *place]
+        return [*facts, *self._diagnosis(), *notes, *self._advice()]
+
+    def _blames(self, verbose: bool) -> Iterator[Fact]:
         blames = collections.Counter(map(blame_of, self.leaks))
-        shown = list(blames.items())[: None if verbose or len(blames) == _MOST_BLAMES + 1 else _MOST_BLAMES]
+        shown = list(blames.items())[: None if verbose or len(blames) == _FEW + 1 else _FEW]
         for number, (blame, times) in enumerate(shown):
-            facts.append(Fact("" if number else "blamed on", blame + (f" ({times:,} times)" if times > 1 else "")))
+            yield Fact("" if number else "blamed on", blame + (f" ({times:,} times)" if times > 1 else ""))
         if len(blames) > len(shown):
-            facts.append(Fact("", f"and {len(blames) - len(shown):,} more (-v lists them)"))
+            yield Fact("", f"and {len(blames) - len(shown):,} more (-v lists them)")
+
+    def _identity(self) -> Iterator[Fact]:
         if names := list(dict.fromkeys(filter(None, map(_chosen_name, self.leaks)))):
-            facts.append(Fact("named", ", ".join(names[:5]) + (", ..." if names[5:] else "")))
-        if first.parent is not None:
-            facts.append(Fact("child of", f"{first.parent}, which leaked too"))
-        if first.created_by is not None:
-            at("started at", first.created_by)
-        for caller in first.callers:
-            at("called from", caller)
-        now = [frame for frame in first.stack if frame.function == first.top_function][-1:]
-        for number, frame in enumerate(first.stack if verbose else now):
-            at("" if number else "stack" if verbose else "now at", frame)
-        if pids := [str(leak.pid) for leak in self.leaks if leak.pid is not None]:
-            facts.append(Fact("pid", ", ".join(pids[:8]) + (", ..." if pids[8:] else "")))
-        return [*facts, *self._diagnosis()]
+            yield Fact("named", ", ".join(names[:5]) + (", ..." if names[5:] else ""))
+        if self.first.parent is not None:
+            yield Fact("child of", f"{self.first.parent}, which leaked too")
+
+    def _errors(self) -> Iterator[Fact]:
+        errors = list(dict.fromkeys(leak.error for leak in self.leaks if leak.error))
+        for number, error in enumerate(errors[:_FEW]):
+            yield Fact("" if number else "error", error if len(error) <= _LONGEST else f"{error[:_LONGEST]}...")
+
+    def _way_to_start(self, verbose: bool) -> Iterator[tuple[str, Frame]]:
+        """From the user's line outwards. A helper that several places call shows each of them."""
+        first = self.first
+        start = first.origin or first.created_by
+        others = dict.fromkeys(leak.callers[0] for leak in self.leaks if leak.callers and leak is not first)
+        steps = [
+            (first._info.start or "started at", start),
+            ("through", first.created_by),
+            *(("called from", caller) for caller in first.callers if caller != first.test_line),
+            ("in fixture" if first.fixture else "in test", first.test_line),
+        ]
+        seen = set()
+        for label, frame in steps:
+            if frame is not None and frame not in seen:
+                seen.add(frame)
+                yield label, frame
+        yield from [("also from", caller) for caller in others if caller not in seen][: None if verbose else _FEW]
+
+    def _way_to_place(self, verbose: bool) -> Iterator[tuple[str, Frame]]:
+        first = self.first
+        if verbose:
+            yield from (("" if number else "stack", frame) for number, frame in enumerate(first.stack))
+        elif place := first._place:
+            yield first._info.at or "now at", place
+            if first._info.at and first.stack[-1] != place:
+                yield "inside", first.stack[-1]
 
     def _diagnosis(self) -> Iterator[Fact]:
         leaks = self.leaks
+        if pids := [str(leak.pid) for leak in leaks if leak.pid is not None]:
+            yield Fact("pid", ", ".join(pids[:8]) + (", ..." if pids[8:] else ""))
         if waits := list(dict.fromkeys(leak.waiting_on for leak in leaks if leak.waiting_on)):
-            yield Fact("waiting on", ", ".join(waits[:3]))
+            yield Fact("waiting on", ", ".join(waits[:_FEW]))
+        if stuck := sum(leak.stuck for leak in leaks):
+            which = "it" if len(leaks) == 1 else "them" if stuck == len(leaks) else f"{stuck:,} of them"
+            yield Fact("stuck", f"nothing that can still run is able to wake {which}")
         if any(leak.cancelled for leak in leaks):
             yield Fact("note", "it was cancelled and carried on; let CancelledError through")
         if any(leak.in_cycle for leak in leaks):
             yield Fact("note", "leaked tasks wait on one another in a cycle, so none can end")
         if moments := list(dict.fromkeys(leak.judged for leak in leaks if leak.judged)):
             yield Fact("judged", "; ".join(moments))
-        if self.first.likely_fix is not None:
-            yield Fact("likely fix", f"call {self.first.likely_fix}(), and see that it ends this")
+
+    def _advice(self) -> Iterator[Fact]:
+        info, method = self.first._info, self.first.likely_fix
+        if method is None:
+            if info.next_step is not None:
+                yield Fact("next step", info.next_step)
+        elif method.startswith("concurrent.futures."):
+            yield Fact("likely fix", "call the executor's shutdown(), or make it in a with block")
+        else:
+            yield Fact("likely fix", f"call {method}(); if you do, make it end this {info.noun}")
 
 
 def blame_of(leak: Leak) -> str:
@@ -87,15 +154,23 @@ def _chosen_name(leak: Leak) -> str | None:
     return None if name == leak.function or (prefix in ("Task", "Thread", "Process") and number.isdigit()) else name
 
 
+def _distance(leak: Leak) -> int:
+    """0 if own code started it, 1 if a library did so at own code's call, and 2 if own code had no part."""
+    if leak.origin is None:
+        return 0 if leak._info.at and (place := leak._place) and place._in_project else 2
+    return 0 if leak.origin == leak.created_by else 1
+
+
 def grouped(leaks: Iterable[Leak]) -> list[Group]:
-    """The largest groups first, each followed by those that its leaks started."""
+    """Own code's groups first, then the largest, each followed by those that its leaks started."""
     members: dict[object, list[Leak]] = {}
     for leak in leaks:
-        members.setdefault((leak.kind, leak.function, leak.created_by), []).append(leak)
-    largest_first = sorted(members.values(), key=len, reverse=True)
-    functions = {each[0].function for each in largest_first}
+        place = leak._place if leak._info.at else None
+        members.setdefault((leak.kind, leak.function, leak.created_by, leak.origin, place), []).append(leak)
+    ranked = sorted(members.values(), key=lambda each: (_distance(each[0]), -len(each)))
+    functions = {each[0].function for each in ranked}
     children: dict[str | None, list[list[Leak]]] = {}
-    for each in largest_first:
+    for each in ranked:
         parent = each[0].parent
         children.setdefault(parent if parent in functions and parent != each[0].function else None, []).append(each)
     groups = []

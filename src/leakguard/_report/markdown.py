@@ -6,18 +6,29 @@ from collections.abc import Iterator
 
 from leakguard._model import Verdict
 from leakguard._report import summary
-from leakguard._report.groups import Fact, grouped
+from leakguard._report.groups import Fact, Group, grouped
 from leakguard._report.terminal import OUR_FAULT
-from leakguard._report.words import plain
+from leakguard._report.words import count, plain
 
-_MOST_ROWS = 100  # a job summary has a size limit
+SIZE_LIMIT = 1024**2  # GitHub drops a job summary that is any larger
+_SPARE = 32 * 1024  # for the heading, and for what the step appends later
+_MOST_ROWS = 100
 _MOST_GROUPS = 30
 _ENTITIES = {ord(char): f"&#{ord(char)};" for char in string.punctuation if char not in "(),./;-='\""}
 _ENTITIES |= {ord("<"): "&lt;", ord(">"): "&gt;", ord("&"): "&amp;"}
 
 
-def report(verdict: Verdict) -> str:
-    return "\n".join(_lines(verdict)) + "\n"
+def report(verdict: Verdict, used: int = 0) -> str:
+    """It fits in a job summary that holds `used` bytes already. A file that is past the limit is no job summary."""
+    pieces = [f"## leakguard: {_escaped(summary.conclusion(verdict))}\n"]
+    room = SIZE_LIMIT - _SPARE - (used if used <= SIZE_LIMIT else 0)
+    for piece in _pieces(verdict):
+        room -= len(piece.encode()) + 1
+        if room < 0:
+            pieces.append("\nThe rest would not fit in a job summary. The JSON report has all of it.")
+            break
+        pieces.append(piece)
+    return "\n".join(pieces) + "\n"
 
 
 def _code(text: str) -> str:
@@ -28,31 +39,44 @@ def _code(text: str) -> str:
     return f"<code>{text.translate(_ENTITIES)}</code>"
 
 
-def _lines(verdict: Verdict) -> Iterator[str]:
-    yield from (f"## leakguard: {summary.conclusion(verdict)}", "")
+def _escaped(text: str) -> str:
+    """Our own words, but for what a stored report has put in them."""
+    return re.sub(r"[\\`*_<>\[\]&]", r"\\\g<0>", plain(text[:1000]))
+
+
+def _pieces(verdict: Verdict) -> Iterator[str]:
+    """The report can stop after any of these and still be well formed."""
     if verdict.record.faults:
         yield from (OUR_FAULT, "", _code(min(verdict.record.faults)), "")
     if rows := summary.leak_table(verdict):
-        yield from ("| function | leaked | packages |", "|---|--:|---|")
+        yield "| function | leaked | packages |\n|---|--:|---|"
         for function, number, packages in rows[:_MOST_ROWS]:
             yield f"| {_code(function)} | {number} | {', '.join(map(_code, packages[:10]))} |"
         yield ""
     groups, remedies = grouped(verdict.offending), summary.Remedies(verdict)
     for group in groups[:_MOST_GROUPS]:
-        yield from (f"{'####' if group.depth else '###'} {group.headline}: {_code(group.first.function)}", "")
-        yield from map(_bullet, [*group.facts(verdict.record.sources), *remedies.facts(group)])
+        yield from (f"{'####' if group.depth else '###'} {_headline(group)}", "")
+        yield from map(_bullet, group.facts(verdict.record.sources, notes=remedies.facts(group)))
         if entry := remedies.entry(group):  # each line starts with a key, so none can end the fence
-            yield from ("", "To excuse it for now:", "", "```toml", *entry, "```")
+            yield "\n".join(["", "To excuse it for now:", "", "```toml", *entry, "```"])
         yield ""
-    if groups[_MOST_GROUPS:]:
-        yield from (f"The JSON report describes the other {len(groups) - _MOST_GROUPS:,} groups.", "")
+    if rest := groups[_MOST_GROUPS:]:
+        yield from (f"### {count(len(rest), 'more group')}", "")
+        yield from (f"- {_headline(group)} {_code(group.brief)}" for group in rest)
+        yield ""
     if verdict.standings:
-        yield from ("| exemption | status | matched | max | for |", "|--:|---|--:|--:|---|")
-        for number, entry_, matched, status, _ in verdict.standings[: _MOST_ROWS * 10]:
-            most = "" if entry_.max is None else entry_.max
+        yield "| exemption | status | matched | max | for |\n|--:|---|--:|--:|---|"
+        for number, entry_, matched, status, *_ in verdict.standings[: _MOST_ROWS * 10]:
+            most = "" if entry_.max is None else f"{entry_.max}{' per process' if entry_.per_process else ''}"
             yield f"| {number} | {status} | {matched} | {most} | {_code(entry_.title)} |"
         yield ""
-    yield from (f"- {_code(note)}" for note in summary.notes(verdict))
+    for text, details in summary.notes(verdict):
+        yield f"- {_code(text)}"
+        yield from (f"  - {_code(line.strip())}" for line in details)
+
+
+def _headline(group: Group) -> str:
+    return f"{_escaped(group.headline)}: {_code(group.first.function)}"
 
 
 def _bullet(fact: Fact) -> str:

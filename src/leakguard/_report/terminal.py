@@ -9,7 +9,7 @@ from leakguard._report.groups import Fact, Group, grouped
 from leakguard._report.words import count, plain
 
 _MOST_GROUPS = 10
-_MOST_LISTED = 20
+_MOST_LISTED = 100
 _LABEL_WIDTH = 12
 OUR_FAULT = "leakguard: internal error. This is a bug in leakguard itself, not in your code; please report it:"
 
@@ -27,9 +27,11 @@ def report(verdict: Verdict, *, verbose: bool = False) -> list[Line]:
         lines += map(Line, _probe_tables(verdict))
     for fault in sorted(verdict.record.faults)[:3]:
         lines += [Line(OUR_FAULT, "bad"), *(Line("  " + plain(line)) for line in fault.splitlines())]
-    lines += [Line(f"leakguard: {plain(note)}", "doubtful") for note in summary.notes(verdict)]
-    tone: Literal["bad", "doubtful", "good"] = "bad" if verdict.failed else "doubtful" if verdict.offending else "good"
-    return [*lines, Line(f"leakguard: {summary.conclusion(verdict)}", tone)]
+    for text, details in summary.notes(verdict, verbose=verbose):
+        lines += [Line(f"leakguard: {plain(text)}", "doubtful"), *(Line(f"  {plain(line)}") for line in details)]
+    is_clean = verdict.record.is_whole and not verdict.offending
+    tone: Literal["bad", "doubtful", "good"] = "bad" if verdict.failed else "good" if is_clean else "doubtful"
+    return [*lines, Line(f"leakguard: {plain(summary.conclusion(verdict))}", tone)]
 
 
 def error_text(leaks: list[Leak], sources: Mapping[str, str]) -> str:
@@ -37,10 +39,14 @@ def error_text(leaks: list[Leak], sources: Mapping[str, str]) -> str:
     groups = grouped(leaks)
     lines = []
     for group in groups[:_MOST_GROUPS]:
-        lines += [f"leakguard: {_headline(group)}", *fact_lines(group.facts(sources))]
-    if rest := groups[_MOST_GROUPS:]:
-        lines.append(f"and {count(sum(len(group.leaks) for group in rest), 'more leak')}")
-    return "\n".join(lines)
+        notes = []
+        if (index := group.first.exemption) is not None:
+            notes = [
+                Fact("note", f"exemption {index + 1} is over its max, and the new leak may be another"),
+                Fact("", "test's; leakguard's summary lists them all"),
+            ]
+        lines += [f"leakguard: {_headline(group)}", *fact_lines(group.facts(sources, notes=notes))]
+    return "\n".join([*lines, *_in_brief(groups[_MOST_GROUPS:])])
 
 
 def fact_lines(facts: Iterable[Fact]) -> Iterator[str]:
@@ -51,7 +57,16 @@ def fact_lines(facts: Iterable[Fact]) -> Iterator[str]:
 
 
 def _headline(group: Group) -> str:
-    return f"{group.headline}: {plain(group.first.function)}"
+    return f"{plain(group.headline)}: {plain(group.first.function)}"
+
+
+def _in_brief(groups: list[Group]) -> Iterator[str]:
+    """Every group; or where there are more than anyone would read, a sample."""
+    most = len(groups) if len(groups) <= _MOST_LISTED else _MOST_GROUPS
+    for group in groups[:most]:
+        yield from (_headline(group), f"  {plain(group.brief)}")
+    if rest := groups[most:]:
+        yield f"and {count(sum(len(group.leaks) for group in rest), 'more leak')} in {count(len(rest), 'group')}"
 
 
 def _blocks(verdict: Verdict, verbose: bool) -> Iterator[Line]:
@@ -60,7 +75,7 @@ def _blocks(verdict: Verdict, verbose: bool) -> Iterator[Line]:
     for group in groups[:shown]:
         indent = "    " * min(group.depth, 3)
         yield Line(indent + _headline(group), "bad" if verdict.enforced else "doubtful")
-        facts = [*group.facts(verdict.record.sources, verbose=verbose), *remedies.facts(group)]
+        facts = group.facts(verdict.record.sources, verbose=verbose, notes=remedies.facts(group))
         lines = list(fact_lines(facts))
         if entry := remedies.entry(group):
             lines.append(
@@ -70,9 +85,8 @@ def _blocks(verdict: Verdict, verbose: bool) -> Iterator[Line]:
         yield from (Line(indent + line) for line in lines)
         yield Line("")
     if rest := groups[shown:]:
-        yield from (Line(_headline(group)) for group in rest[:_MOST_LISTED])
-        more = f"and {count(len(rest) - _MOST_LISTED, 'more group')}; " if rest[_MOST_LISTED:] else ""
-        yield Line(f"{more}-v and the JSON report describe every one")
+        yield from map(Line, _in_brief(rest))
+        yield Line("-v and the JSON report describe every one")
 
 
 def _probe_tables(verdict: Verdict) -> Iterator[str]:

@@ -27,4 +27,10 @@ def listing(words: Iterable[str]) -> str:
 
 
 def watched(kinds: Collection[str]) -> str:
-    return listing([plural(kind) for kind in KINDS if kind in kinds] or ["nothing"])
+    return listing([_in_the_plural(kind) for kind in KINDS if kind in kinds] or ["nothing"])
+
+
+def _in_the_plural(kind: str) -> str:
+    """A kind's name is a noun, or else it describes one: "unawaited coroutines"."""
+    noun = KINDS[kind].noun
+    return plural(noun if noun == kind else f"{kind} {noun}")

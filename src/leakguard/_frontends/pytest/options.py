@@ -1,10 +1,12 @@
 """Flags, ini keys and the marker. pytest loads this in every run, so it is cheap and patches nothing."""
 
+import re
 from collections.abc import Generator
 
 import pytest
 
 _LOADED = pytest.StashKey[bool]()
+_OUR_NAME = re.compile(r"leakguard-\d.*")
 _VALUES = [
     ("scope", "SCOPE", "when leaks are judged: session (default), package, module, class or test"),
     ("mode", "MODE", "fail (default), or warn to report leaks and change no outcome"),
@@ -19,9 +21,10 @@ _VALUES = [
     ("markdown", "PATH", "append the report there as Markdown"),
 ]
 _SWITCHES = {
-    "strict": "stale and expired exemptions fail the run too",
+    "strict": "stale and expired exemptions fail the run too, as does anything that was not watched",
     "probe": "apply no exemption and fail nothing; print the leak table and each exemption's status",
     "baseline": "add exemptions for today's leaks, which then do not fail this run",
+    "baseline-paths": "the same, but each new exemption holds only for the test files that leak today",
     "prune": "delete stale exemptions, and lower each max to today's count",
 }
 
@@ -30,7 +33,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("leakguard", "leaked tasks, threads and processes (on with -p leakguard, or any of these)")
     for name, placeholder, text in _VALUES:
         group.addoption(f"--leakguard-{name}", metavar=placeholder, help=text)
-        parser.addini(f"leakguard_{name}", text)
+        if placeholder == "LIST":
+            parser.addini(f"leakguard_{name}", text, "args")
+        else:
+            parser.addini(f"leakguard_{name}", text)
     for name, text in _SWITCHES.items():
         group.addoption(f"--leakguard-{name}", action="store_true", default=None, help=text)
     parser.addini("leakguard_strict", _SWITCHES["strict"], "bool", default=False)
@@ -56,15 +62,37 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(run, "leakguard-run")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_report_header(config: pytest.Config) -> Generator[None, list[object], list[object]]:
+    """pytest's `plugins:` line goes by entry points, which say nothing of whether leakguard is on."""
+    results = yield
+    plugins = []
+    for lines in results:
+        if isinstance(lines, list) and lines and str(lines[-1]).startswith("plugins: "):
+            listed = lines.pop().removeprefix("plugins: ").split(", ")
+            plugins = [name for name in listed if not _OUR_NAME.fullmatch(name)]
+            break
+    else:
+        lines = []
+        results.insert(0, lines)  # printed last
+    if _LOADED in config.stash:
+        from importlib import metadata
+
+        plugins += [f"leakguard-{found.version}" for found in metadata.distributions(name="pytest-leakguard")][:1]
+    if plugins:
+        lines.append(f"plugins: {', '.join(plugins)}")
+    return results
+
+
 def _start(config: pytest.Config, flags: object) -> object:
     names = [*(name for name, *_ in _VALUES), *_SWITCHES]
-    flagged = any(getattr(flags, f"leakguard_{name}", None) is not None for name in names)
+    flagged = any(getattr(flags, f"leakguard_{name}".replace("-", "_"), None) is not None for name in names)
     if _LOADED in config.stash or not (flagged or config.pluginmanager.has_plugin("leakguard")):
         return None
     config.stash[_LOADED] = True
-    # pytest would rewrite the asserts of all our modules, and where it cannot cache that, on every run.
-    rewriter = config.pluginmanager.rewrite_hook
-    getattr(rewriter, "_must_rewrite", set()).discard("leakguard")
+    from leakguard._runtime import pytest_internals
+
+    pytest_internals.stop_rewriting_asserts(config, "leakguard")
     from leakguard._frontends.pytest.plugin import Run
 
     return Run(config, flags)

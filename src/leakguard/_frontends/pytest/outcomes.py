@@ -1,10 +1,7 @@
-"""Makes a failed verdict show in pytest's own outputs: JUnit XML and the last line.
+"""Makes a failed verdict show in pytest's own outputs: JUnit XML and the last line."""
 
-pytest has no public way to do either after the last test, so all our use of its internals for that is here.
-"""
-
+import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import pytest
 
@@ -12,36 +9,32 @@ from leakguard._model import Leak, Verdict
 from leakguard._report import summary, terminal
 from leakguard._report.groups import blame_of
 from leakguard._report.words import plain
+from leakguard._runtime import pytest_internals
 
 
 def show_failure(config: pytest.Config, verdict: Verdict) -> None:
-    late = [leak for leak in verdict.offending if not leak.errored] if verdict.enforced else []
+    offending = verdict.offending if verdict.enforced else []
+    late = [leak for leak in offending if not leak.errored]
     others = list(_other_errors(verdict))
-    for junit in config.pluginmanager.get_plugins():
-        if type(junit).__name__ == "LogXML":
-            _add_cases(junit, [*_leak_errors(late, verdict), *others])
-    reporter: Any = config.pluginmanager.get_plugin("terminalreporter")
-    if hasattr(reporter, "_add_stats"):
-        for word, number in (("leaked", len(late)), ("leakguard failed", len(others))):
-            if number:
-                reporter._add_stats(word, [_error(word, "leakguard: see its summary")] * number)
-        reporter._set_main_color()
+    if pytest_internals.junit_is_green(config):  # whatever became of the tests' errors, it must not stay so
+        unshown = offending
+    else:
+        # A test that xfailed, or passed on a rerun, has no failure in the file for its leaks to hide behind.
+        files = verdict.record.files.values()
+        failed = {test for file in files for test, outcome in file.tests.items() if outcome == "failed"}
+        unshown = [leak for leak in late if not (leak.after_failure and leak.test in failed)]
+    pytest_internals.add_to_junit(config, itertools.chain(_leak_errors(unshown, verdict), others))
+    for word, number in (("leaked", len(late)), ("leakguard failed", len(others))):
+        pytest_internals.add_to_last_line(config, word, [_error(word, "leakguard: see its summary")] * number)
 
 
-def _add_cases(junit: Any, errors: list[pytest.TestReport]) -> None:
-    for error in errors:
-        junit.pytest_runtest_logreport(error)
-    if errors:
-        junit.pytest_sessionfinish()  # it has written its file once already
-
-
-def _leak_errors(late: list[Leak], verdict: Verdict) -> Iterator[pytest.TestReport]:
+def _leak_errors(leaks: list[Leak], verdict: Verdict) -> Iterator[pytest.TestReport]:
     cases: dict[str, list[Leak]] = {}
-    for leak in late:
-        if not leak.after_failure:
-            cases.setdefault(f"{leak.function} leaked by {blame_of(leak)}", []).append(leak)
-    for name, leaks in cases.items():
-        yield _error(name, terminal.error_text(leaks, verdict.record.sources))
+    for leak in leaks:
+        what = "leaked by" if leak._info.next_step is None else f"({leak._info.headline.format(leak._info.noun)}) in"
+        cases.setdefault(f"{leak.function} {what} {blame_of(leak)}", []).append(leak)
+    for name, members in cases.items():
+        yield _error(name, terminal.error_text(members, verdict.record.sources))
 
 
 def _other_errors(verdict: Verdict) -> Iterator[pytest.TestReport]:
@@ -49,6 +42,8 @@ def _other_errors(verdict: Verdict) -> Iterator[pytest.TestReport]:
         for standing in verdict.outdated:
             text = f"leakguard: exemption {standing.number} is {summary.status_of(standing)}: {standing.entry.title}"
             yield _error(f"exemption {standing.number}", plain(text))
+        if not verdict.record.is_whole and not verdict.record.faults:
+            yield _error("incomplete", plain(f"leakguard: {summary.conclusion(verdict)}"))
     if faults := verdict.record.faults:
         yield _error("internal error", "\n".join([terminal.OUR_FAULT, *sorted(faults)]))
 

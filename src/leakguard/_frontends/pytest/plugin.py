@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-from _thread import get_ident
 from collections.abc import Generator
 from typing import Any
 
@@ -20,13 +19,13 @@ from leakguard._frontends.pytest.suite import Suite, with_uncollected
 from leakguard._frontends.pytest.tracker import Tracker
 from leakguard._judge import records
 from leakguard._model import InputError, Record, Verdict
-from leakguard._observe import stacks
 from leakguard._observe.ledger import Blame, Watch
-from leakguard._observe.places import module_of
 from leakguard._observe.watcher import close_watch
 from leakguard._report import github, terminal
 from leakguard._report.words import plain
+from leakguard._runtime import pytest_internals
 
+_CUT_SHORT = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
 _MARKUP = {
     "plain": {},
     "bad": {"red": True, "bold": True},
@@ -42,12 +41,15 @@ class Run:
             self._settings = settings = Settings(config, flags)
             path = settings.exemptions or root / DEFAULT_NAME
             self._exemptions_name = relative(path, root)
-            required = settings.exemptions is not None and settings.action != "baseline"
-            self._exemptions = Exemptions(path, posixpath.dirname(self._exemptions_name) or ".", required=required)
+            required = settings.exemptions is not None and not settings.baselines
+            folder = posixpath.dirname(self._exemptions_name) or "."
+            self._exemptions = Exemptions(path, folder, required=required, root=root)
+            if settings.action is not None:
+                self._exemptions.check_writable()
         except InputError as error:
             raise pytest.UsageError(f"leakguard: {plain(str(error))}") from None
         self._config = config
-        self._owns_process = _owns_process()
+        self._owns_process = pytest_internals.owns_process()
         self._inbox = xdist.Inbox()
         self._unprinted: list[terminal.Line] = []
         self._watch = Watch(settings.kinds, root, whole_run=True, callers=settings.callers, is_machinery=is_plugins_own)
@@ -110,6 +112,7 @@ class Run:
         if xdist.worker_id(config) is not None:
             xdist.send(config, record)
             return
+        record = record._replace(incomplete=record.incomplete or session.exitstatus in _CUT_SHORT)
         verdict, status = self._conclude(merge([record, *self._inbox.records(record.kinds)]), judging)
         if verdict.failed:
             from leakguard._frontends.pytest.outcomes import show_failure
@@ -157,9 +160,3 @@ class Run:
         """pytest skips its summary under `--no-summary`, and after `pytest.exit` with a status of its own."""
         if (reporter := self._config.pluginmanager.get_plugin("terminalreporter")) is not None:
             self.pytest_terminal_summary(reporter)
-
-
-def _owns_process() -> bool:
-    """Whether the process exits with this run's status. Not so if a script or a test has called `pytest.main`."""
-    calls = {frame.f_code.co_name for frame in stacks.of_thread(get_ident()) if module_of(frame).startswith("_pytest.")}
-    return bool({"console_main", "_console_main"} & calls) and "pytest_runtestloop" not in calls

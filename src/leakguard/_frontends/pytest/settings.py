@@ -2,13 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import pytest
 
-from leakguard._frontends import values
-from leakguard._frontends.outputs import check_target
+from leakguard._frontends import outputs, values
+from leakguard._frontends.exemptions import DEFAULT_NAME, Action
 from leakguard._model import DEFAULT_GRACE, DEFAULT_KINDS, InputError, Options, Rules
+from leakguard._runtime import pytest_internals
 
 SCOPES = ("session", "package", "module", "class", "test", "function")
 
@@ -51,12 +52,13 @@ def _check_marker(where: str, key: str, value: object) -> object:
 class Settings:
     def __init__(self, config: pytest.Config, flags: object) -> None:
         self._config, self._flags = config, flags
-        actions = [action for action in ("probe", "baseline", "prune") if getattr(flags, f"leakguard_{action}")]
+        self._read_paths()  # first, so that a run that is refused leaves no earlier report
+        given = [name for name in ("probe", "baseline", "baseline-paths", "prune") if self._flag(name)]
+        actions = [name for name in given if name != "baseline" or "baseline-paths" not in given]
         if len(actions) > 1:
             raise InputError(" and ".join(f"--leakguard-{action}" for action in actions) + " exclude one another")
-        self.action: Literal["baseline", "prune"] | None = (
-            "baseline" if "baseline" in actions else "prune" if "prune" in actions else None
-        )
+        rewrites: tuple[Action, ...] = ("baseline", "baseline-paths", "prune")
+        self.action = next((action for action in rewrites if action in actions), None)
         self.policy = Policy(
             values.choice(*self._read("scope", "session"), SCOPES), values.seconds(*self._read("grace", DEFAULT_GRACE))
         )
@@ -74,41 +76,62 @@ class Settings:
             judges_sweeps=values.choice(*self._read("sweeps", "trust"), ("trust", "judge")) == "judge",
         )
         self.callers = self.options.callers
-        self.exemptions, self.json, self.markdown = map(self._path, ("exemptions", "json", "markdown"))
-        for report in filter(None, (self.json, self.markdown)):
-            check_target(report)
+
+    def _read_paths(self) -> None:
+        self.json = self._path("json")
+        self.exemptions = self._path("exemptions")
+        exemptions = self.exemptions or self._config.rootpath / DEFAULT_NAME
+        starts_run = not any(getattr(self._flags, flag, None) for flag in ("help", "version", "markers"))
+        if self.json and starts_run:
+            outputs.claim_json(self.json, exemptions)
+        self.markdown = self._path("markdown")
+        if self.markdown and starts_run:
+            outputs.check_markdown(self.markdown, exemptions, self.json)
+
+    @property
+    def baselines(self) -> bool:
+        return self.action in ("baseline", "baseline-paths")
 
     @property
     def errors_tests(self) -> bool:
-        return not (self.rules.warn or self.rules.probe or self.action == "baseline")
+        return not (self.rules.warn or self.rules.probe or self.baselines)
+
+    def _flag(self, name: str) -> object:
+        return getattr(self._flags, f"leakguard_{name}".replace("-", "_"))
 
     def _read(self, name: str, default: object) -> tuple[str, object]:
         """Where the value came from, and the value."""
         key = f"leakguard_{name}"
-        if (value := getattr(self._flags, key)) is not None:
+        if (value := self._flag(name)) is not None:
             return f"--leakguard-{name}", value
         value = self._ini(key)
-        return key, default if value == "" else value
+        if isinstance(value, list) and name not in ("kinds", "resources"):
+            raise InputError(f"{key}: it takes one value, not the list {value!r}")
+        return key, default if value in ("", []) else value
 
     def _ini(self, key: str) -> object:
         """A native TOML table must match the key's declared type, but 0.5 and "0.5" should both do."""
-        toml_types: list[Any] = [] if key == "leakguard_strict" else ["float", "args"]
+        toml_types: list[Any] = [] if key == "leakguard_strict" else ["string", "float", "args"]
+        errors = []
         while True:
             try:
                 return self._config.getini(key)
             except (TypeError, ValueError, pytest.UsageError) as error:
+                errors.append(error)
                 if not toml_types:
-                    raise InputError(f"{key}: {error}") from None
-                self._config._parser.addini(key, "", toml_types.pop(0))
+                    raise InputError(f"{key}: {errors[0]}") from None
+                pytest_internals.redeclare_ini(self._config, key, toml_types.pop(0))
 
     def _path(self, name: str) -> Path | None:
         """A flag's path starts from where pytest was called, and an ini key's from its file."""
         source, value = self._read(name, None)
         if value is None:
             return None
+        if not isinstance(value, str):
+            raise InputError(f"{source}: {value!r} is not a path")
         if not value:
             raise InputError(f"{source}: the path is empty")
         config = self._config
         from_ini = config.inipath.parent if config.inipath else config.rootpath
         base = config.invocation_params.dir if source.startswith("--") else from_ini
-        return Path(os.path.abspath(base / os.path.expanduser(str(value))))
+        return Path(os.path.abspath(base / os.path.expanduser(value)))

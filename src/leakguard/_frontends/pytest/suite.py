@@ -2,12 +2,14 @@
 
 import fnmatch
 import glob
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import pytest
 
+from leakguard._exempt.matching import is_under
 from leakguard._frontends.exemptions import relative
 from leakguard._model import Collected, Entry, Outcome, Record, TestFile
 
@@ -63,16 +65,22 @@ def with_uncollected(record: Record, config: pytest.Config, entries: Sequence[En
     tops = [root / found for each in patterns for found in glob.glob(each, root_dir=root, recursive=True)] or [root]
     suite = {relative(file, root) for file in _test_files(tops, config)}
     paths = {path for entry in entries for path in entry.paths}
-    matches = [
-        root / found for path in paths for found in glob.glob(glob.escape(path).replace("[*]", "*"), root_dir=root)
-    ]
-    covered = {relative(file, root) for file in _test_files(matches, config)}
+    covered = {file for path in paths for file in _covered(path, config)}
     unseen = sorted((suite | covered) - record.files.keys())
     return record._replace(
         files={**record.files, **dict.fromkeys(unseen, TestFile("no", {}))},
         suite=frozenset(suite),
         searched=frozenset(paths | {relative(top, root) for top in tops}),
     )
+
+
+def _covered(path: str, config: pytest.Config) -> Iterator[str]:
+    """The test files under one of an entry's `paths`. Below a `**`, the search skips what pytest's would."""
+    root, parts = config.rootpath, path.split("/")
+    top = "/".join(itertools.takewhile(lambda part: part != "**", parts)) or "."
+    tops = [root / found for found in glob.glob(glob.escape(top).replace("[*]", "*"), root_dir=root)]
+    files = (relative(file, root) for file in _test_files(tops, config))
+    return (file for file in files if "**" not in parts or is_under(file, path))
 
 
 def _test_files(tops: Iterable[Path], config: pytest.Config) -> Iterator[Path]:

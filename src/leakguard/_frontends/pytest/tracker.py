@@ -1,5 +1,6 @@
 """Follows tests and fixtures as they run: names the blame, judges scopes as they end, and fails teardowns."""
 
+import dataclasses
 import functools
 from collections.abc import Generator
 from typing import Any
@@ -165,10 +166,10 @@ class Tracker:
         self._counted += len(findings)
         errors = []
         for finding, leak in zip(findings, records.leaks_of(findings), strict=True):
-            _, exempt = self._tally.count(leak)
+            index, exempt = self._tally.count(leak)
             if not exempt and finding.blame.lead is self._test and not leak.after_failure:
                 finding.fields["errored"] = True
-                errors.append(leak)
+                errors.append(leak if index is None else dataclasses.replace(leak, exemption=index))
         if errors:
             report.outcome, report.longrepr = "failed", error_text(errors, self._watch.places.sources)
 
