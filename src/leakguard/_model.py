@@ -1,6 +1,7 @@
 """The frozen facts that pass from one layer to the next. Nothing here refers to a live object."""
 
 import datetime
+import itertools
 import os
 import re
 from collections.abc import Mapping
@@ -113,9 +114,9 @@ class Leak:
     @property
     def _place(self) -> Frame | None:
         """Where it is, raised or blocked: the innermost frame in the project, or else that of `top_function`."""
-        inner_first = self.stack[::-1]
-        own = next((frame for frame in inner_first if frame._in_project), None)
-        return own or next((frame for frame in inner_first if frame.function == self.top_function), None)
+        # What lies further in is the standard library's, which may be installed inside the project too.
+        outwards = list(itertools.dropwhile(lambda frame: frame.function != self.top_function, reversed(self.stack)))
+        return next((frame for frame in outwards if frame._in_project), outwards[0] if outwards else None)
 
     @property
     def _creator(self) -> str | None:

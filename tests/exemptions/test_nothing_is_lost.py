@@ -211,8 +211,9 @@ def test_pruning_looks_at_each_line_a_bounded_number_of_times():
     assert len(lines) <= Counted.looks < 3 * len(lines)
 
 
-def test_a_baseline_never_takes_the_file_past_its_limit():
-    text = "#" * (document.SIZE_LIMIT - 20)
+def test_a_baseline_never_takes_the_file_past_its_limit(monkeypatch):
+    monkeypatch.setattr(document, "SIZE_LIMIT", 1000)
+    text = "#" * 980
     with pytest.raises(InputError, match="would grow too large"):
         update(load(text), "baseline", BEAT)
     assert Path("exemptions.toml").read_text() == text

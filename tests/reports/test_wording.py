@@ -44,6 +44,12 @@ def test_a_block_leads_with_the_users_own_line():
     assert annotations(verdict)[0].startswith("::error file=shop.py,line=6,")
 
 
+def test_it_is_now_at_the_users_line_even_if_python_lies_in_the_project():
+    stack = (OWN, LIBRARY, Frame("asyncio.tasks.sleep", ".conda/lib/python3.11/asyncio/tasks.py", 1))
+    text = "\n".join(lines_of(judge(like(stack=stack, top_function=LIBRARY.function))))
+    assert "now at      shop.py:6" in text
+
+
 def test_a_line_is_shown_once():
     text = "\n".join(lines_of(judge(like(created_by=TEST, origin=TEST, test_line=TEST, callers=(TEST,)))))
     assert text.count("test_shop.py:5") == 1
@@ -99,7 +105,7 @@ def test_sweeps_are_summed_in_one_line():
         (like(kind="resource"), ["1 resource that nobody closed", "opened at"]),
         (like(kind="unawaited"), ["1 coroutine never awaited", "called at"]),
         (
-            like(kind="exception", error="KeyError: 'title'", stack=(OWN,), origin=TEST),
+            like(kind="exception", error="KeyError: 'title'", stack=(OWN,), top_function=OWN.function, origin=TEST),
             ["1 exception raised and nobody looked", "KeyError: 'title'", "raised at"],
         ),
         (

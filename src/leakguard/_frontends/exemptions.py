@@ -29,7 +29,7 @@ def relative(path: Path, root: Path) -> str:
 class Exemptions:
     def __init__(self, path: Path, folder: str, *, required: bool, root: Path | None = None) -> None:
         """`folder` is where the file lies, relative to `root`, which is by default the working folder."""
-        self.path, self._folder, self._root = path, folder, root or Path.cwd()
+        self.path, self._folder, self._root = path, folder, root or Path()
         self.today = datetime.datetime.now(datetime.UTC).date()  # read before any test can freeze the clock
         self.entries: list[Entry] = []
         self._document: Document | None = None

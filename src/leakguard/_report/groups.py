@@ -108,7 +108,7 @@ class Group(NamedTuple):
         first = self.first
         if verbose:
             yield from (("" if number else "stack", frame) for number, frame in enumerate(first.stack))
-        elif place := first._place:
+        elif place := first._place or (first.stack[-1] if first._info.at and first.stack else None):
             yield first._info.at or "now at", place
             if first._info.at and first.stack[-1] != place:
                 yield "inside", first.stack[-1]
