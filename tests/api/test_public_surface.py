@@ -13,7 +13,7 @@ import leakguard
 NAMES = {
     "leakguard": "Leak LeakError find_leaks no_leaks snapshot",
     "leakguard.testing": "check_service",
-    "leakguard.service": "Service State",
+    "leakguard.service": "Service State StopTimeout run",
     "leakguard.samples": "Event EventPublisher EventSystem PartitionManager Pod QueueConfig Scheduler Subscription"
     " UserGroupCache",
 }
@@ -37,7 +37,11 @@ def test_exports(module):
         (leakguard.no_leaks, "function grace allow kinds"),
         (leakguard.find_leaks, "grace allow kinds"),
         (leakguard.testing.check_service, "factory exercise refusals timeout"),
-        (leakguard.service.Service.spawn, "self coro name"),
+        (leakguard.service.Service.spawn, "self coro name critical"),
+        (leakguard.service.Service.stop, "self timeout"),
+        (leakguard.service.Service.supervise, "self factory restarts backoff name"),
+        (leakguard.service.Service.start_child, "self service"),
+        (leakguard.service.run, "service stop_timeout"),
     ],
 )
 def test_parameters(function, parameters):

@@ -30,6 +30,12 @@ def until():
     return until
 
 
+@pytest.fixture(params=["lazy", "eager"] if hasattr(asyncio, "eager_task_factory") else ["lazy"])
+async def task_factory(request):
+    if request.param == "eager":
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+
+
 class Clock:
     def __init__(self, now):
         self._now = now
@@ -73,3 +79,14 @@ def in_thread():
     yield in_thread
     for thread in threads:
         thread.join(30)
+
+
+@pytest.fixture
+def in_main():
+    """Calls a function as the main of a thread, where it can neither meet nor disturb the test run's event loop."""
+
+    def in_main(function, *arguments, **options):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return pool.submit(function, *arguments, **options).result()
+
+    return in_main

@@ -13,13 +13,7 @@ import pytest
 from leakguard import service as service_module
 from leakguard.service import Service, State
 
-pytestmark = pytest.mark.timeout(60)
-
-
-@pytest.fixture(autouse=True, params=["lazy", "eager"] if hasattr(asyncio, "eager_task_factory") else ["lazy"])
-async def task_factory(request):
-    if request.param == "eager":
-        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+pytestmark = [pytest.mark.timeout(60), pytest.mark.usefixtures("task_factory")]
 
 
 class Gate:
@@ -82,9 +76,9 @@ def logged(caplog):
 
 
 async def test_public_names():
-    assert service_module.__all__ == ["Service", "State"]
-    public = {name for name in dir(Service) if not name.startswith("_")}
-    assert public == {"error", "on_start", "on_stop", "spawn", "start", "state", "stop"}
+    assert service_module.__all__ == ["Service", "State", "StopTimeout", "run"]
+    public = " ".join(name for name in dir(Service) if not name.startswith("_"))
+    assert public == "error on_drain on_start on_stop spawn start start_child state stop supervise wait"
 
 
 async def test_states_of_one_run():
@@ -367,18 +361,54 @@ async def test_two_crashes_are_both_logged_and_stop_it_once(caplog, until):
     assert (service.error, service.log, logged(caplog)) == (errors[0], ONE_RUN, errors)
 
 
-async def test_crash_during_start_stops_it_afterwards(settle, until):
+async def test_crash_cancels_the_on_start_that_waits_for_the_worker(caplog):
+    async def wait_until_ready():
+        service.spawn(fail(error))
+        await asyncio.Event().wait()
+
     error = ValueError()
+    service = Probe(starting=wait_until_ready)
+    async with asyncio.timeout(30):
+        with pytest.raises(ValueError, match=r"^$") as raised:
+            await service.start()
+    assert (raised.value, error.__context__, asyncio.current_task().cancelling()) == (error, None, 0)
+    assert (service.state, service.error, logged(caplog)) == (State.FAILED, error, [error])
+    assert (await service.stop(), service.log) == (False, ["on_start", "worker ended"])
+
+
+@pytest.mark.parametrize("reaction", ["ready first", "swallows", "raises"])
+async def test_start_raises_the_crash_whatever_on_start_makes_of_it(reaction, caplog):
+    async def worker(ready):
+        await asyncio.sleep(0)
+        if reaction == "ready first":
+            ready.set()
+        raise error
+
+    async def starting():
+        service.spawn(worker(ready := asyncio.Event()))
+        try:
+            await ready.wait()
+        except asyncio.CancelledError:
+            if reaction == "raises":
+                raise second from None
+
+    error, second = ValueError("crash"), OSError()
+    service = Probe(starting=starting)
+    with pytest.raises(ValueError, match="crash"):
+        await service.start()
+    assert (service.state, asyncio.current_task().cancelling()) == (State.FAILED, 0)
+    assert (service.log, logged(caplog)) == (
+        (ONE_RUN[:2], [error, second]) if reaction == "raises" else (ONE_RUN, [error])
+    )
+
+
+async def test_crash_during_start_does_not_swallow_the_callers_own_cancellation():
     service = Probe(starting=Gate())
     start = asyncio.create_task(service.start())
     await service.starting.entered.wait()
-    service.spawn(fail(error))
-    await settle()
-    assert (service.state, service.error) == (State.STARTING, error)
-    service.starting.opened.set()
-    assert await start is True
-    await until(lambda: service.state is State.FAILED)
-    assert service.log == ONE_RUN
+    service.spawn(fail(ValueError())).add_done_callback(lambda _: start.cancel())
+    await asyncio.wait([start])
+    assert (start.cancelled(), service.state) == (True, State.FAILED)
 
 
 async def test_crash_during_stop_fails_it():

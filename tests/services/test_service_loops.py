@@ -11,7 +11,7 @@ import time
 
 import pytest
 
-from leakguard.service import Service, State
+from leakguard.service import Service, State, StopTimeout
 from leakguard.service._lifecycle import Lifecycle
 
 pytestmark = pytest.mark.timeout(120)
@@ -108,6 +108,58 @@ async def test_stop_takes_over_when_the_loop_closes_while_it_waits(in_thread, un
     assert service.hooks[1:] == [("on_stop", asyncio.get_running_loop())]
 
 
+async def test_stop_after_its_loop_has_closed_skips_the_drain_and_stops_the_children(in_thread):
+    class Parent(Recorder):
+        async def on_start(self):
+            self.child = await self.start_child(Recorder())
+
+        async def on_drain(self):
+            self.hooks.append("on_drain")
+
+    service = Parent()
+    await in_thread(service.start())
+    await service.wait()
+    assert service.hooks == service.child.hooks[1:] == [("on_stop", asyncio.get_running_loop())]
+    assert service.state is service.child.state is State.STOPPED
+
+
+async def test_timeout_on_another_thread_names_the_line_that_blocks_the_loop(in_thread):
+    async def block():
+        entered.set()
+        released.wait(30)
+
+    async def stop():
+        entered.wait(30)
+        try:
+            await service.stop(timeout=0.01)
+        finally:
+            released.set()
+
+    entered, released = threading.Event(), threading.Event()
+    async with Recorder(block) as service:
+        with pytest.raises(StopTimeout, match=rf"py:{block.__code__.co_firstlineno + 2} in .*block"):
+            await in_thread(stop())
+
+
+async def test_child_that_runs_on_another_loop_fails_its_parent(in_thread):
+    async def host():
+        await child.start()
+        running.set()
+        await asyncio.to_thread(adopted.wait, 30)
+        child.spawn(Contested().crash())
+        await asyncio.gather(child.wait(), return_exceptions=True)
+
+    child, running, adopted = Recorder(), threading.Event(), threading.Event()
+    hosted = in_thread(host())
+    await asyncio.to_thread(running.wait, 30)
+    async with Recorder() as parent:
+        await parent.start_child(child)
+        adopted.set()
+        with pytest.raises(ValueError, match=r"^$"):
+            await parent.wait()
+    await hosted
+
+
 def test_stop_on_a_paused_loop_says_so_and_completes_when_that_resumes(monkeypatch):
     monkeypatch.setattr("leakguard.service._run._POLL_SECONDS", 0.001)
     service = Recorder(forever)
@@ -151,6 +203,22 @@ def test_runners_final_sweep_is_silent(environment):
                 finally:
                     await self.stop()
 
+        class Drains(Slow):
+            async def on_drain(self):
+                await asyncio.Event().wait()
+
+        class Parent(Service):
+            async def on_start(self):
+                await self.start_child(Drains())
+
+        async def leave_inside_the_block(service):
+            async def hold():
+                async with service:
+                    await asyncio.Event().wait()
+
+            asyncio.create_task(hold())
+            await asyncio.sleep(0.001)
+
         async def forget(service):
             await service.start()
 
@@ -179,6 +247,12 @@ def test_runners_final_sweep_is_silent(environment):
         print(service.state.name)
         asyncio.run(forget(service := StopsItself()))
         print(service.state.name)
+        for make in Drains, Parent:
+            asyncio.run(leave_inside_the_block(service := make()))
+            print(service.state.name)
+            for turns in range(6):
+                asyncio.run(leave_while_stopping(service := make(), turns))
+                print(service.state.name)
         asyncio.run(forget(Scheduler()))
         gc.collect()
     """
@@ -191,38 +265,54 @@ def test_runners_final_sweep_is_silent(environment):
         *["on_stop", "on_stop", "True STOPPED", "True STOPPED"],
         *["on_stop", "STOPPED"] * 3,
         "STOPPED",
-        *["on_stop", "STOPPED"],
+        *["on_stop", "STOPPED"] * 15,
     ]
 
 
 class Contested(Service):
     """Notes every breach of "one set of workers, and hooks in turn"."""
 
-    def __init__(self):
+    def __init__(self, child=None):
+        self.child = child
         self.workers = []
         self.breaches = []
         self.up = False
-        self.starts = self.stops = self.crashes = 0
+        self.attempts = self.starts = self.stops = self.drains = self.crashes = 0
 
     @property
     def alive(self):
         return [worker for worker in self.workers if not worker.done()]
 
     async def on_start(self):
-        if self.alive or self.up:
+        if self.alive or self.up or (self.child and self.child.up):
             self.breaches.append("started over a live run")
-        fates = forever, forever, [forever, forever, self.crash, self.stop][self.starts % 4]
-        self.workers = [self.spawn(self.work(fate)) for fate in fates]
+        self.attempts += 1
+        self.workers = [self.spawn(self.work(forever)), self.spawn(self.work(self.crash), critical=False)]
+        self.supervise(self.flaky, restarts=[1, 1000, 1000][self.attempts % 3], backoff=0)
+        if self.child:
+            await self.start_child(self.child)
+        fates = [forever, forever, self.crash, self.stop] if self.child else [forever] * 6 + [self.crash]
+        self.workers.append(self.spawn(self.work(fates[self.attempts % len(fates)])))
         await asyncio.sleep(0)
         self.up = True
         self.starts += 1
 
+    async def on_drain(self):
+        self.drains += 1
+        if not self.up or self.workers[0].done():
+            self.breaches.append("on_drain out of turn")
+        await asyncio.sleep(0)
+
     async def on_stop(self):
-        if self.alive or not self.up:
+        if self.alive or not self.up or (self.child and not self.child.up and not self.child.error):
             self.breaches.append("on_stop out of turn")
         await asyncio.sleep(0)
         self.up = False
         self.stops += 1
+
+    async def flaky(self):
+        self.workers.append(asyncio.current_task())
+        await self.crash()
 
     async def work(self, fate):
         try:
@@ -241,25 +331,27 @@ async def test_stress_across_threads(in_thread, caplog, monkeypatch):
         return swap(*arguments)
 
     monkeypatch.setattr(Lifecycle, "_swap", late_swap)
-    service = Contested()
+    service = Contested(Contested())
     threads = 4
+    outcomes = []
     all_done = threading.Barrier(threads, timeout=60)
 
     async def storm(seed):
         rng = random.Random(seed)
-        started = 0
         for _ in range(300):
-            verb = rng.choice(["start", "stop"])
-            call = asyncio.create_task(getattr(service, verb)())
-            if rng.random() < 0.3:
+            verb = rng.choice(["start", "start", "start", "stop", "stop", "wait"])
+            options = {"timeout": rng.choice([None, 0, 0.001])} if verb == "stop" else {}
+            call = asyncio.create_task(getattr(service, verb)(**options))
+            if rng.random() < 0.3 or verb == "wait":
                 for _ in range(rng.randrange(4)):
                     await asyncio.sleep(0)
                 call.cancel()
             await asyncio.wait([call])
-            started += not call.cancelled() and call.result() and verb == "start"
+            if not call.cancelled():
+                outcomes.append((verb, type(call.exception()) if call.exception() else call.result()))
         await asyncio.to_thread(all_done.wait)
         await service.stop()
-        return started, asyncio.all_tasks() - {asyncio.current_task()}
+        return asyncio.all_tasks() - {asyncio.current_task()}
 
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
@@ -267,9 +359,17 @@ async def test_stress_across_threads(in_thread, caplog, monkeypatch):
         results = await asyncio.gather(*(in_thread(storm(seed)) for seed in range(threads)))
     finally:
         sys.setswitchinterval(interval)
-    assert (service.breaches, service.alive) == ([], [])
-    assert [left for _, left in results] == [set()] * threads
-    assert sum(started for started, _ in results) == service.starts == service.stops
-    assert service.crashes > 0
+    for each in service, service.child:
+        assert (each.breaches, each.alive, each.starts) == ([], [], each.stops)
+        assert min(each.crashes, each.drains) > 0
+    assert results == [set()] * threads
+    # A start whose on_start returned can still raise a crash, or be cancelled while it collects one.
+    assert 0 < outcomes.count(("start", True)) <= service.starts
+    assert ("stop", StopTimeout) in outcomes
+    assert set(outcomes) <= {
+        *(("start", outcome) for outcome in (True, False, ValueError)),
+        *(("stop", outcome) for outcome in (True, False, StopTimeout)),
+        *(("wait", outcome) for outcome in (None, ValueError)),
+    }
     assert service.state in (State.STOPPED, State.FAILED)
     assert {type(record.exc_info[1]) for record in caplog.records} <= {ValueError}

@@ -2,5 +2,7 @@
 
 from leakguard.service._base import Service
 from leakguard.service._lifecycle import State
+from leakguard.service._main import run
+from leakguard.service._timeouts import StopTimeout
 
-__all__ = ["Service", "State"]
+__all__ = ["Service", "State", "StopTimeout", "run"]

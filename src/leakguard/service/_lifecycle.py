@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 import enum
+import math
 import threading
-from typing import TYPE_CHECKING
 
-from leakguard.service._run import Run, StopRequest
+from leakguard.service._run import Run, StopRequest, Watcher
+from leakguard.service._timeouts import Deadline
 from leakguard.service._waiting import also_holding_up, holding_up, pause
-
-if TYPE_CHECKING:
-    from leakguard.service._base import Service
 
 
 class State(enum.Enum):
@@ -29,7 +28,7 @@ class _Phase:
     state: State
     run: Run | None = None  # None when STOPPED or FAILED
     request: StopRequest | None = None  # while STARTING, a stop that is to follow
-    error: BaseException | None = None  # what is left of the latest run
+    error: BaseException | None = None  # when STOPPED or FAILED, the latest run's
 
 
 class Lifecycle:
@@ -37,7 +36,19 @@ class Lifecycle:
 
     def __init__(self) -> None:
         self.phase = _Phase(State.STOPPED)
-        self._lock = threading.RLock()  # re-entrant, because the collector can close an abandoned start anywhere
+        # A parent, or run(). Each is called with the error when the service fails, and with None when a stop begins.
+        self.watchers: dict[object, Watcher] = {}
+        # Re-entrant: garbage collection can close an unfinished start(), which swaps, while this thread holds it.
+        self._lock = threading.RLock()
+
+    @property
+    def run(self) -> Run | None:
+        return self.phase.run
+
+    @property
+    def error(self) -> BaseException | None:
+        phase = self.phase
+        return phase.run.error if phase.run else phase.error
 
     def _swap(self, expected: _Phase, new: _Phase) -> bool:
         with self._lock:
@@ -46,12 +57,12 @@ class Lifecycle:
             self.phase = new
             return True
 
-    async def start(self, service: Service) -> bool:
+    async def start(self, service: object) -> bool:
         while True:
             phase = self.phase
             run = phase.run
             if run is None:
-                run = Run(self, service)
+                run = Run(service, self._failed, self._finished)
                 if self._swap(phase, _Phase(State.STARTING, run)):
                     await self._run_on_start(run)
                     return True
@@ -67,7 +78,7 @@ class Lifecycle:
                     return False
             elif run.owns_current_task():
                 raise RuntimeError(
-                    f"{run.name} cannot be restarted by its own worker or on_stop(), because the stop waits for them;"
+                    f"{run.name} cannot be restarted by its own worker, hook or child, because the stop waits for them;"
                     " call start() from a separate task"
                 )
             else:
@@ -76,9 +87,9 @@ class Lifecycle:
     async def _run_on_start(self, run: Run) -> None:
         token = holding_up.set(also_holding_up(run.started))
         try:
-            await run.call_hook("on_start")
+            await run.on_start()
         except GeneratorExit:
-            # Closed from outside: this is not the context that was marked, and nothing may be awaited.
+            # The coroutine was closed: it cannot await, and the token belongs to another context.
             self._leave_starting(run)
             raise
         except BaseException:
@@ -87,7 +98,7 @@ class Lifecycle:
             await run.outlast()
             raise
         holding_up.reset(token)
-        run.came_up = run.owes_on_stop = True
+        run.came_up = True
         self._leave_starting(run)
 
     def _leave_starting(self, run: Run) -> None:
@@ -96,62 +107,101 @@ class Lifecycle:
             if self._swap(phase, _Phase(state, run, phase.request)):
                 run.started.set()
                 if state is State.STOPPING:
-                    run.begin_stop()
+                    self._begin_stop(run)
                 return
 
-    async def stop(self) -> bool:
-        while True:
-            phase = self.phase
-            run = phase.run
-            if run is None:
-                return False
-            if phase.state is State.RUNNING:
-                run.release_swept_caller()
-            inside = run.is_waiting_for_caller()
-            request = StopRequest(awaited=not inside)
-            if run.loop.is_closed():
-                run = self._take_over(phase, run, request)
-                if run is None:
+    async def stop(self, timeout: float | None = None) -> bool:
+        deadline = Deadline(timeout)
+        run = None
+        try:
+            while run := (phase := self.phase).run:
+                if phase.state is State.RUNNING:
+                    run.notice_sweep()
+                inside = run.is_waiting_for_caller()
+                request = StopRequest(awaited=not inside)
+                if run.loop.is_closed():
+                    run = self._take_over(phase, run, request)
+                    if run is None:
+                        continue
+                elif phase.state is State.STOPPING or phase.request:
+                    if inside:
+                        await pause()  # so that a worker that calls stop() in a loop can still be cancelled
+                        return False
+                    if await run.wait(run.ended, deadline):
+                        return False
                     continue
-            elif phase.state is State.STOPPING or phase.request:
+                elif not self._request_stop(phase, run, request):
+                    continue
                 if inside:
-                    await pause()  # so that a worker that asks in a loop can still be cancelled
-                    return False
-                if await run.wait(run.ended):
-                    return False
-                continue
-            elif not self._request_stop(phase, run, request):
-                continue
-            if inside:
-                return True
-            if await run.wait_for_own_stop(request):
-                return run.came_up
+                    return True
+                if await run.wait_for_own_stop(request, deadline):
+                    return run.came_up
+            return False
+        finally:
+            # The timeout still bounds the drain if this caller was cancelled, or could not wait.
+            if run and deadline.left < math.inf:
+                run.call_here(run.end_drains_after, deadline.left)
+
+    async def ensure_stopped(self) -> None:
+        """Stop the service and wait for the end, where a subclass's own stop() may have done neither."""
+        while run := self.run:
+            try:
+                await self.stop()
+            except asyncio.CancelledError:
+                await run.outlast()
+                raise
+            await run.outlast()
+
+    async def wait(self) -> None:
+        while run := (phase := self.phase).run:
+            if run.loop.is_closed():
+                self._take_over(phase, run, StopRequest(awaited=False))
+            elif run.owns_current_task():
+                raise RuntimeError(
+                    f"{run.name}'s own worker, hook or child cannot wait() for it: a stop waits for them"
+                )
+            elif await run.wait(run.ended):
+                break
+        # Read from the run that was waited for, since the service may have been started again by now.
+        failed, error = (run.failed, run.error) if run else (phase.state is State.FAILED, phase.error)
+        if failed and error is not None:
+            raise error
 
     def _request_stop(self, phase: _Phase, run: Run, request: StopRequest) -> bool:
         if phase.state is State.STARTING:
             return self._swap(phase, _Phase(State.STARTING, run, request))
         if not self._swap(phase, _Phase(State.STOPPING, run, request)):
             return False
-        run.begin_stop()
+        self._begin_stop(run)
         return True
 
+    def _begin_stop(self, run: Run) -> None:
+        run.call_here(run.begin_stop)
+        self._tell_watchers(None)
+
+    def _tell_watchers(self, error: BaseException | None) -> None:
+        for watcher in self.watchers.copy().values():
+            watcher(error)
+
     def _take_over(self, phase: _Phase, dead: Run, request: StopRequest) -> Run | None:
-        """Finish on this loop a run whose own has closed. Its workers can never run again, but on_stop is owed."""
-        run = Run(self, dead.service)
-        run.came_up, run.owes_on_stop, run.error = dead.came_up, dead.owes_on_stop, dead.error
+        """Stop, on the caller's loop, a run whose own loop has closed: on_stop and its children's stops are left."""
+        run = Run(dead.service, self._failed, self._finished)
+        run.came_up, run.owes_on_stop, run.error, run.failed = dead.came_up, dead.owes_on_stop, dead.error, dead.failed
         if not self._swap(phase, _Phase(State.STOPPING, run, request)):
             return None
-        run.begin_stop()
+        run.take_over(dead)
+        self._begin_stop(run)
         return run
 
-    def crashed(self, run: Run) -> None:
+    def _failed(self, run: Run) -> None:
         while (phase := self.phase).run is run and phase.state is not State.STOPPING and phase.request is None:
             self._request_stop(phase, run, StopRequest(awaited=False))
+        self._tell_watchers(run.error)
 
-    def finished(self, run: Run) -> None:
-        state = State.FAILED if run.error is not None and run.came_up else State.STOPPED
+    def _finished(self, run: Run) -> None:
         phase = self.phase
-        self._swap(phase, _Phase(state, error=run.error))  # cannot lose: only a live run's own loop ends STOPPING
+        # This swap cannot lose: while a run's loop is open, only that loop leaves STOPPING.
+        self._swap(phase, _Phase(State.FAILED if run.failed else State.STOPPED, error=run.error))
         run.ended.set()
         if not (phase.request and phase.request.awaited):
             run.log_stop_error()

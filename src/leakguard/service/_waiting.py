@@ -1,20 +1,21 @@
-"""Waiting across loops, and knowing who must not wait."""
+"""Waiting across loops, and detecting a wait that would deadlock."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import contextvars
+import math
 import types
 from collections.abc import Generator
 
-# The starts and stops that are waiting for the current code, which therefore must not wait for them. A context
-# variable, so that it follows a hook through gather(), shield() and the hooks of the services that it owns.
+# The latches of the starts and stops that are waiting for the current code. If that code waited for one of them, it
+# would deadlock. A context variable, so that tasks which a hook makes with gather() or shield() inherit it.
 holding_up: contextvars.ContextVar[tuple[Latch, ...]] = contextvars.ContextVar("leakguard.service", default=())
 
 
 class Latch:
-    """An event that is set once, and that any number of loops can wait for."""
+    """An event that is set once, from any thread, and that any number of loops can wait for."""
 
     def __init__(self) -> None:
         self.is_set = False
@@ -26,11 +27,12 @@ class Latch:
             with contextlib.suppress(RuntimeError):  # that waiter's loop has closed
                 loop.call_soon_threadsafe(event.set)
 
-    async def wait(self, timeout: float | None) -> None:
+    async def wait(self, timeout: float = math.inf) -> None:
+        """Return when it is set, or after ``timeout`` seconds."""
         event = asyncio.Event()
-        # Listed first and checked second, the reverse of set(), so that no wake-up falls between the two.
+        # Register, then read the flag. set() writes the flag, then reads the waiters, so no wake-up is missed.
         self._waiters[event] = loop = asyncio.get_running_loop()
-        timer = None if timeout is None else loop.call_later(timeout, event.set)
+        timer = None if timeout == math.inf else loop.call_later(timeout, event.set)
         try:
             if not self.is_set:
                 await event.wait()
@@ -46,5 +48,5 @@ def also_holding_up(latch: Latch) -> tuple[Latch, ...]:
 
 @types.coroutine
 def pause() -> Generator[None, None, None]:
-    """Give the loop one turn, whatever a test has put in the place of ``asyncio.sleep``."""
+    """Like ``asyncio.sleep(0)``, but unaffected by a test that patches ``asyncio.sleep``."""
     yield
