@@ -4,7 +4,7 @@ import contextlib
 import pytest
 
 from leakguard.samples import Event, EventPublisher, EventSystem
-from leakguard.service import State
+from leakguard.service import State, StopTimeout
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -100,3 +100,26 @@ async def test_hanging_sink_cannot_hold_up_the_stop(clock):
         stop = asyncio.create_task(publisher.stop())
         await clock.advance(2)
         assert (await stop, publisher.lost) == (True, 1)
+
+
+async def test_stops_timeout_cancels_the_last_push_and_a_restart_sends_it(clock):
+    sink = Sink(hang)
+    async with EventSystem() as events, EventPublisher(events, sink) as publisher:
+        events.add(Event("test", "a"))
+        stop = asyncio.create_task(publisher.stop(timeout=1))
+        await clock.advance(1)
+        with pytest.raises(StopTimeout, match=r"(?s)hook on_drain.* in hang"):
+            await stop
+        assert (publisher.state, sink.batches) == (State.STOPPED, [])
+        await publisher.start()
+    assert sink.batches == [["a"]]
+
+
+async def test_failed_publisher_still_pushes_what_is_stored():
+    sink = Sink()
+    async with EventSystem() as events, EventPublisher(events, sink) as publisher:
+        events.add(Event("test", "a"))
+        publisher.spawn(fail())
+        with pytest.raises(ConnectionError):
+            await publisher.wait()
+    assert sink.batches == [["a"]]

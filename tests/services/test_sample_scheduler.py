@@ -82,13 +82,15 @@ async def test_failed_stop_still_stops_the_rest():
     assert {getattr(scheduler, name).state for name in OWNED} == {State.STOPPED}
 
 
-async def test_fails_when_a_service_that_it_owns_does(clock):
+@pytest.mark.parametrize("interval", [0.1, None])
+async def test_fails_when_a_service_that_it_owns_does(interval):
     async def crash():
         raise OSError
 
-    async with Scheduler() as scheduler:
+    async with Scheduler(interval=interval) as scheduler, asyncio.timeout(30):
         scheduler.users.spawn(crash())
-        await clock.advance(0.1)
+        with pytest.raises(RuntimeError, match="the scheduler's UserGroupCache failed"):
+            await scheduler.wait()
         assert (scheduler.state, scheduler.events.state) == (State.FAILED, State.STOPPED)
         assert scheduler.error.__cause__ is scheduler.users.error
 

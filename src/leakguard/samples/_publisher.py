@@ -37,10 +37,21 @@ class EventPublisher(Service):
         self._unsent: list[Event] = []
 
     async def on_start(self) -> None:
-        self.spawn(self._publish(), name="event publisher")
+        self._drain_unfinished = False
+        self._publishing = self.spawn(self._publish(), name="event publisher")
+
+    async def on_drain(self) -> None:
+        self._drain_unfinished = True
+        self._publishing.cancel()  # so that the sink never gets two batches at once
+        await asyncio.wait([self._publishing])
+        await self._push()
+        self._drain_unfinished = False
 
     async def on_stop(self) -> None:
-        await self._push()
+        # Sends what came after the drain, or everything if a failure skipped it. A drain that was cancelled has
+        # used up the stop's time, so its batch waits for a restart.
+        if not self._drain_unfinished:
+            await self._push()
 
     async def _publish(self) -> None:
         while True:
@@ -49,7 +60,7 @@ class EventPublisher(Service):
 
     async def _push(self) -> None:
         await self.events.flush()
-        # Kept until the sink has answered, so that a batch which the stop interrupts is sent again by on_stop.
+        # Kept until the sink has answered, so that a batch which the stop interrupts is sent again.
         self._unsent += self.events.collect()
         if not self._unsent:
             return

@@ -1,7 +1,6 @@
 """Owns the other four services, and places pods on nodes."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 
@@ -20,8 +19,8 @@ _log = logging.getLogger("leakguard.samples")
 class Scheduler(Service):
     """Runs an allocation cycle every ``interval`` seconds or, if that is None, when :meth:`schedule` is called.
 
-    ``await bind(pod, node)``, if given, carries out each allocation. The services that it is given become its own,
-    and it makes the others. Nodes and pods survive a restart.
+    ``await bind(pod, node)``, if given, carries out each allocation. The services that it is given become its
+    children, and it makes the others. Nodes and pods survive a restart.
     """
 
     def __init__(
@@ -52,22 +51,17 @@ class Scheduler(Service):
         self._cycle_lock = asyncio.Lock()
         self._configure({"root.default": QueueConfig()} if queues is None else queues)
 
-    @property
-    def _services(self) -> tuple[Service, ...]:
-        return self.events, self.publisher, self.partitions, self.users
-
     async def on_start(self) -> None:
         self._cycle_lock = asyncio.Lock()  # a lock belongs to one loop
-        # The stack is both the rollback and the stop: it unwinds in reverse, and goes on past a failure.
-        async with contextlib.AsyncExitStack() as stack:
-            for service in self._services:
-                await stack.enter_async_context(service)
-            if self._interval is not None:
-                self.spawn(self._run_cycles(self._interval), name="allocation cycle")
-            self._started = stack.pop_all()
+        for child in (self.events, self.publisher, self.partitions, self.users):
+            await Service.start_child(self, child)  # not self.start_child, which a subclass may use for its own ends
+        if self._interval is not None:
+            self.spawn(self._run_cycles(self._interval), name="allocation cycle")
 
-    async def on_stop(self) -> None:
-        await self._started.aclose()
+    def _error_for_failed_child(self, child: Service, error: BaseException) -> BaseException:
+        named = RuntimeError(f"the scheduler's {type(child).__name__} failed")
+        named.__cause__ = error
+        return named
 
     @property
     def nodes(self) -> dict[str, int]:
@@ -155,9 +149,6 @@ class Scheduler(Service):
         while True:
             await asyncio.sleep(interval)
             await self._cycle()
-            for service in self._services:
-                if service.state is State.FAILED:
-                    raise RuntimeError(f"the scheduler's {type(service).__name__} failed") from service.error
 
     async def _cycle(self) -> dict[str, str]:
         placed = {}
