@@ -12,7 +12,14 @@ nox.options.error_on_missing_interpreters = True
 nox.options.sessions = ["lint", "tests", "oldest", "scenarios", "install"]
 
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
-OLDEST = ["pytest==8.0.0", "pytest-asyncio==0.23.5", "anyio==4.0.0", "filelock==3.12.2", "psutil==5.9.4", "tomlkit==0.11.6"]
+OLDEST = [
+    "pytest==8.0.0",
+    "pytest-asyncio==0.23.5",
+    "anyio==4.0.0",
+    "filelock==3.12.2",
+    "psutil==5.9.4",
+    "tomlkit==0.11.6",
+]
 PYTEST = ["pytest", "-p", "leakguard", "--leakguard-strict", "-n", "auto"]
 SCENARIOS = Path("../shared/scenarios/check.py")
 CACHE_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}  # the tests start Python hundreds of times

@@ -162,6 +162,7 @@ class Record(NamedTuple):
     sources: Mapping[str, str] = MappingProxyType({})  # "file:line" to its text
     exemptions_file: str | None = None
     unwatched: frozenset[str] = frozenset()  # what could not be watched, each as a noun phrase
+    blind: bool = False  # some of that is for a hook point that is missing or dead
     swept: Mapping[str, int] = MappingProxyType({})  # "file:line" of a user's sweep, to the tasks that only it ended
     incomplete: bool = False  # the run was refused, interrupted or killed
 

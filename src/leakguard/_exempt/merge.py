@@ -25,6 +25,7 @@ def merge(records: Sequence[Record]) -> Record:
         faults=frozenset().union(*(record.faults for record in records)),
         sources=sources,
         unwatched=frozenset().union(*(record.unwatched for record in records)),
+        blind=any(record.blind for record in records),
         swept=dict(sorted(_union([record.swept for record in records], sum).items())),
         incomplete=any(record.incomplete for record in records),
         exemptions_file=min((record.exemptions_file for record in records if record.exemptions_file), default=None),

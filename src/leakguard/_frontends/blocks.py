@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast, overload
 
 from leakguard._exempt.verdict import Tally
 from leakguard._frontends import values
-from leakguard._judge import grace as waiting
+from leakguard._judge import waiting
 from leakguard._judge.blocks import Block
 from leakguard._model import DEFAULT_GRACE, DEFAULT_KINDS, Leak, Record
 from leakguard._report.terminal import OUR_FAULT, error_text
@@ -28,6 +28,8 @@ class LeakError(AssertionError):
 def leaks_in(record: Record) -> list[Leak]:
     if record.faults:
         raise RuntimeError("\n".join([OUR_FAULT, *sorted(record.faults)]))
+    if record.blind:
+        raise RuntimeError(f"leakguard: not watched: {'; '.join(sorted(record.unwatched))}")
     tally = Tally()  # with no entries, so only `allow` and the built-in list excuse anything
     return [leak for leak in record.leaks if not tally.count(leak)[1]]
 
@@ -50,7 +52,7 @@ class _Finder:
         block, leaks = self._leave()
         try:
             if self._waits(error):
-                with block.watcher.contain:
+                with block.session.contain:
                     waiting.judge(block.trial())
         finally:
             block.close()
@@ -64,7 +66,7 @@ class _Finder:
         block, leaks = self._leave()
         try:
             if self._waits(error):
-                with block.watcher.contain:
+                with block.session.contain:
                     await waiting.judge_async(block.trial())
         finally:
             block.close()
@@ -80,7 +82,7 @@ class _Finder:
         return error is None or isinstance(error, Exception)
 
     def _conclude(self, record: Record, leaks: list[Leak], error: BaseException | None) -> None:
-        if error is None or not record.faults:
+        if error is None or not (record.faults or record.blind):
             leaks += leaks_in(record)
 
 

@@ -115,7 +115,7 @@ def _run(options: argparse.Namespace) -> int:
     _print_text(verdict, options, root, stream)
     if report:
         outputs.write_json(report, verdict)
-    status = program.status or int(verdict.failed)
+    status = 4 if program.record.blind else program.status or int(verdict.failed)
     program.abandoned.exit_status = lambda: status
     return status
 

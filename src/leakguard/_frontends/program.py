@@ -8,12 +8,13 @@ import traceback
 from pathlib import Path
 from types import FrameType
 
+from leakguard._core.ledger import Owner, Watch
+from leakguard._core.session import close_watch
 from leakguard._frontends.abandon import Abandoned
+from leakguard._frontends.project import own_code
 from leakguard._judge import records
 from leakguard._model import InputError, Options, Record
-from leakguard._observe.ledger import Blame, Watch
-from leakguard._observe.places import USER, role_of
-from leakguard._observe.watcher import close_watch
+from leakguard._runtime.places import USER, role_of
 
 _INTERRUPTED = 128 + signal.SIGINT
 
@@ -26,21 +27,25 @@ class Program:
     ) -> None:
         if not is_module and not os.path.exists(command[0]):
             raise InputError(f"{command[0]}: no such script")
-        watch = Watch(kinds, Path.cwd(), whole_run=True, callers=options.callers)
-        nobody = Blame(watch)
+        watch = Watch(kinds, Path.cwd(), whole_run=True, options=options, own=own_code(Path.cwd()))
+        nobody = Owner(watch)
         nobody.grace = grace
-        watcher = records.start(watch)
+        session = records.start(watch)
         try:
-            watcher.switch(nobody)
+            if watch.blind:
+                raise InputError(f"not watched: {'; '.join(sorted(watch.blind))}")
+            session.switch(nobody)
             self._globals: object = None  # holds the program's objects until the verdict, as a real `__main__` would
             self.status = self._execute(command, is_module)
             if not watch.open:  # a forked child that ran on to the program's end
                 raise SystemExit(self.status)
-            with watcher.contain:
-                records.judge_the_rest(watcher, nobody, "at the end of the program")
+            with session.contain:
+                records.judge_the_rest(session, nobody, "at the end of the program")
+            if watch.has_forked:
+                watch.unwatched.add("what runs inside the program's worker processes")
             if watch.interrupted:
                 self.status = self.status or _INTERRUPTED
-            self.abandoned = Abandoned(watcher, nobody.since)
+            self.abandoned = Abandoned(session, nobody.since)
         finally:
             close_watch(watch)
         self.record: Record = records.record_of(watch)

@@ -1,17 +1,24 @@
 """`snapshot`."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import overload
 
-from leakguard._judge.inventory import Identity, inventory
-from leakguard._model import Leak
+from leakguard._core import session
+from leakguard._core.findings import fields_of
+from leakguard._core.ledger import Owner
+from leakguard._judge.records import owner_fields
+from leakguard._model import DEFAULT_KINDS, Leak
+from leakguard._runtime.processes import remember_targets
+
+Identity = weakref.ref[object] | int  # a pid for a process. An object has one plain weak reference at a time.
 
 
 class _Snapshot(Sequence[Leak]):
     """What was alive at one moment. It keeps none of it alive."""
 
     def __init__(self, items: list[tuple[Identity, Leak | None]]) -> None:
-        self._items = items
+        self._items, self._keeper = items, remember_targets()
         self._leaks = [leak for _, leak in items if leak is not None]
 
     def __sub__(self, earlier: "_Snapshot") -> "_Snapshot":
@@ -41,6 +48,22 @@ def _key(identity: Identity) -> tuple[str, int]:
     return ("pid", identity) if isinstance(identity, int) else ("reference", id(identity))
 
 
+def _inventory() -> Iterator[tuple[Identity, Leak | None]]:
+    """None stands for machinery, and for the caller's own task and thread."""
+    reader = Owner(session.watch_here(frozenset(DEFAULT_KINDS)))
+    for kind in (session.current() or session.Session()).kinds:
+        for thing, origin in kind.existing() if kind.name in DEFAULT_KINDS else ():
+            leak, identity = None, kind.identity(thing)
+            is_shown = origin.owners is not None and not kind.is_caller(thing) and kind.is_running(origin, thing)
+            if is_shown and (details := kind.describe(origin, thing)) is not None:
+                owner = next(
+                    (each for each in (*origin.judged_by, *(origin.owners or ())) if each.watch.whole_run), reader
+                )
+                reader.function = owner.function
+                leak = Leak(**fields_of(kind.name, origin, details, reader), **owner_fields(owner))  # type: ignore[arg-type]
+            yield identity if type(identity) is int else weakref.ref(identity), leak
+
+
 def snapshot() -> _Snapshot:
     """The tasks, threads and child processes that are alive now. Subtract an earlier one to see what is new."""
-    return _Snapshot(inventory())
+    return _Snapshot(list(_inventory()))

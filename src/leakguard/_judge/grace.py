@@ -1,215 +1,208 @@
-"""The wait in which suspects may finish on their own.
+"""The wait in which suspects may finish on their own, as a state machine.
 
-Loops are turned one iteration at a time, with real sleeps between. That needs no task and no timer,
-so tests cannot see it and a frozen clock cannot stall it.
+It never sleeps and runs no loop. Its driver calls `step`, pauses for as long as that says, turns the loops once, and
+calls it again. So its races can be played through with fakes.
 """
 
-import gc
-import sys
-import types
-from _thread import get_ident
-from collections.abc import Generator, Iterable, Iterator, Sequence
+import enum
+from collections.abc import Callable
+from typing import Protocol
 
-from leakguard._judge import renewal
-from leakguard._judge.quiet import has_ready_callbacks, is_quiet
-from leakguard._judge.suspects import Suspect, Trial, acquit, convict, convict_with_heirs, release, without_repeats
-from leakguard._model import DEFAULT_GRACE
-from leakguard._observe.ledger import NEWEST, Blame
-from leakguard._observe.lineage import running_loop
-from leakguard._observe.loops import Loop, is_idle
-from leakguard._observe.originals import Real
+from leakguard._core.ledger import Owner, Owners
+from leakguard._judge.suspects import RETRIES, Suspect
 
 PAUSE = 0.001
-_HANDOVER = 0.05  # seconds past the grace for a thread that is starting a successor
-_BURST = 20  # turns between two looks: enough for a cancellation to unwind
+HANDOVER = 0.05  # seconds past the grace for a thread that is starting a successor
+BURST = 20  # turns between two looks: enough for a cancellation to unwind
 
 
-def judge(trial: Trial) -> None:
-    """Wait out the grace on this thread, and convict the survivors."""
-    suspects = trial.suspects()
-    if not suspects and NEWEST[0] <= trial.since:
-        return
-    watcher, blocked = trial.watcher, running_loop()
-    if blocked is not None:  # we are inside it, so neither it nor any other loop can turn here
-        convict([each for each in suspects if each.kind.loop_of(each.origin, each.thing) is blocked], trial.when)
-        loops = []
-    elif trial.loop is None:
-        threads = [each.origin.serial for each in suspects if each.kind is watcher.threads]
-        loops = watcher.loops.idle(max(threads, default=0))
-    else:
-        loops = [trial.loop]
-    tag = (suspects[0].origin.tag or ()) if suspects else renewal.elsewhere(trial) or renewal.here(trial, loops)
-    if not (suspects or tag or trial.suspects()):  # another thread may have started the next one meanwhile
-        return
-    blames = {*tag, *(suspect.blame for suspect in suspects)}
-    _hurry(blame for blame in blames if blame.watch.interrupted)
-    acting = watcher.lineage.acting
-    outer = acting.get(get_ident())
-    # Otherwise what a suspect's callbacks start would be blamed on the fixture that is closing the loop.
-    acting[get_ident()] = tag
-    try:
-        for _ in _steps(trial, suspects, loops):
-            loops[:] = [loop for loop in loops if (turn(loop) if trial.loop else watcher.loops.borrow(loop, turn))]
-    except KeyboardInterrupt:
-        _hurry(blames)  # they are judged again as the run ends
-        raise
-    finally:
-        del acting[get_ident()]
-        if outer is not None:
-            acting[get_ident()] = outer
+class Docket(Protocol):
+    """What the grace needs of a `Trial`."""
+
+    @property
+    def convicts(self) -> bool: ...
+    def suspects(self, since: int = 0) -> list[Suspect]: ...
+    def convict(self, suspects: list[Suspect]) -> None: ...
+    def acquit(self, suspect: Suspect) -> None: ...
+    def reported(self, owner: Owner) -> set[str]: ...
 
 
-def _hurry(blames: Iterable[Blame]) -> None:
-    """Whoever has pressed Ctrl-C is tired of waiting."""
-    for blame in blames:
-        blame.grace = min(blame.grace, DEFAULT_GRACE)
+class Schedulers(Protocol):
+    """The loops and threads that can move a suspect on."""
+
+    def is_busy(self) -> bool | None:
+        """Whether a loop that the driver turns has ready callbacks. None if one does not show."""
+
+    def is_quiet(self, seconds: float) -> bool:
+        """Whether it is certain that nothing in this process moves for so long."""
+
+    def hurry(self, seconds: float, suspects: list[Suspect]) -> None:
+        """Move the clock on by up to so much, running what falls due, if no suspect can tell the difference."""
+
+    def renewing_here(self) -> Owners:
+        """Who answers for what a ready callback may be about to start, in place of one that has ended."""
+
+    def renewing_elsewhere(self) -> Owners:
+        """The same, where another thread has the next move."""
+
+    def collect_garbage(self) -> None: ...
 
 
-async def judge_async(trial: Trial) -> None:
-    """The same from inside a running loop, which turns whenever we yield to it."""
-    loop = running_loop()
-    for _ in _steps(trial, trial.suspects(), None if loop is None else [loop]):
-        await checkpoint()
+class State(enum.Enum):
+    WAITING = "some suspects are alive, and have time left"
+    BETWEEN = "none is alive, but a callback may be about to start the next"
+    CLOSING = "an owner's time is up, and it may have leaks that are between two generations"
+    OVER = "every suspect is acquitted or convicted"
 
 
-@types.coroutine
-def _bare_yield() -> Generator[None, None, None]:
-    yield
+class Grace:
+    def __init__(
+        self, docket: Docket, schedulers: Schedulers, clock: Callable[[], float], suspects: list[Suspect]
+    ) -> None:
+        self._docket, self._schedulers, self._clock = docket, schedulers, clock
+        self._start = clock()
+        self._open: dict[tuple[int, Owner], Suspect] = {}  # the undecided, by serial and owner
+        self._turns = 0  # in this state, or since the last look
+        self._collected = False
+        self._judged_at: dict[Owner, int] = {}  # the newest serial that its first verdict took in
+        self._closing_at = 0.0  # the time by which CLOSING tells who is overdue
+        self._on_trial: set[Owner] = set()
+        self._follow(suspects)
+        self.state = State.WAITING if suspects else State.BETWEEN
 
+    def step(self) -> float | None:
+        """Call it after each turn of the loops. Returns the seconds to pause before the next, or None at the end."""
+        self._turns += 1
+        pause = {State.WAITING: self._wait, State.BETWEEN: self._between, State.CLOSING: self._close}[self.state]()
+        return None if self.state is State.OVER else pause
 
-async def checkpoint() -> None:
-    """Let the loop turn once. Not `asyncio.sleep(0)`, which tests mock."""
-    if running_loop() is None and "trio" in sys.modules:
-        await sys.modules["trio"].lowlevel.checkpoint()
-    else:
-        await _bare_yield()
+    def end(self) -> None:
+        """Call it however the driver stops."""
+        self._enter(State.OVER)
 
+    @property
+    def _elapsed(self) -> float:
+        return self._clock() - self._start
 
-def turn(loop: Loop) -> bool:
-    """Run one iteration of an idle loop. False if it cannot be run."""
-    if not is_idle(loop):
-        return False
-    try:
-        loop.stop()
-        loop.run_forever()
-    except SystemExit:
-        pass  # a suspect ended by raising it, which is noted like any other exception
-    except Exception:  # a loop that is only partly real, as tests of loops make
-        return False
-    return True
+    def _enter(self, state: State) -> float:
+        self.state, self._turns = state, 0
+        while self._on_trial:
+            self._on_trial.pop().on_trial = False
+        return 0
 
+    def _follow(self, suspects: list[Suspect]) -> None:
+        earlier, self._open = self._open, {(each.origin.serial, each.owner): each for each in suspects}
+        for key, suspect in self._open.items():
+            if earlier.pop(key, None) is None:
+                suspect.kind.follow(suspect.origin, suspect.thing)
+        for suspect in earlier.values():
+            if not suspect.is_released:
+                self._docket.acquit(suspect)
 
-def _steps(trial: Trial, suspects: list[Suspect], loops: Sequence[Loop] | None) -> Iterator[None]:
-    """The grace itself. It yields whenever the loops should turn; `loops` is None under trio, which is opaque."""
-    start, collected = Real.clock(), False
-    futures: dict[int, object] = {}  # by the suspect's serial
-    judged_at: dict[Blame, int] = {}  # the newest serial that its first verdict took in
-    suspects = suspects or (yield from _successors(trial, loops, 0))
-    while suspects:
-        for kind, origin, thing, _ in suspects:
-            if origin.serial not in futures:
-                futures[origin.serial] = kind.future_of(thing)
-        ready: list[bool | None] = []
-        for _turn in range(_BURST):
-            yield
-            ready = [None] if loops is None else [has_ready_callbacks(loop) for loop in loops]
-            if all(each is False for each in ready):
-                break
-        elapsed = Real.clock() - start
-        left = max(suspect.blame.grace for suspect in suspects) - elapsed
-        # Looked at before the suspects are: if all is quiet now, none of them can end after being listed.
-        quiet = loops is not None and left > 0 and is_quiet(trial.watcher, loops, left)
-
-        earlier, suspects = suspects, trial.suspects()  # listed anew, since suspects start successors
-        if not suspects:
-            yield  # one may be about to, from a callback or from a thread that has just ended
-            suspects = trial.suspects() or (yield from _successors(trial, loops, elapsed))
-        still = {id(suspect.origin) for suspect in suspects}
-        for suspect in earlier:
-            if id(suspect.origin) not in still:
-                acquit(suspect, futures.get(suspect.origin.serial))
-
-        if not collected and (quiet or elapsed >= left) and any(suspect.kind.name != "task" for suspect in suspects):
-            gc.collect()  # a dropped pool dismisses its workers, and so may any `__del__`; it is slow, so it comes late
-            collected, start = True, Real.clock() - elapsed
-            continue
-        if quiet and all(suspect.kind.foreseeable and suspect.blame.grace <= elapsed + left for suspect in suspects):
-            convict_with_heirs(trial, suspects)
-            return
-        if handing_over := _handing_over(trial, suspects):
-            elapsed = max(elapsed - _HANDOVER, 0)
-            for parent, heir in handing_over:
-                if heir.blame.grace <= elapsed and parent.origin.detail.function == heir.origin.detail.function:
-                    release(parent.origin, parent.blame.watch)
-        suspects = yield from _convict_overdue(trial, suspects, loops, elapsed, judged_at)
-        if suspects and not any(ready):
-            Real.sleep(PAUSE)
-
-
-def _while_renewing(trial: Trial, loops: Sequence[Loop] | None, elapsed: float) -> Iterator[None]:
-    """Yield while a callback may be about to start something: for one burst, or on other threads for the grace."""
-    start = Real.clock() - elapsed
-    turns = 0
-    while True:
-        # Other threads are looked at first, since their move may be to give one of our loops a callback.
-        graces = [blame.grace for blame in renewal.elsewhere(trial) if trial.is_due(blame)]
-        if turns < _BURST and renewal.here(trial, loops or ()):
-            turns += 1
-        elif graces and Real.clock() - start <= max(graces) + _HANDOVER:
-            Real.sleep(PAUSE)
-        else:
-            return
-        yield
-
-
-def _successors(trial: Trial, loops: Sequence[Loop] | None, elapsed: float) -> Generator[None, None, list[Suspect]]:
-    """Nothing is alive. Return what callbacks go on to start."""
-    for _ in _while_renewing(trial, loops, elapsed):
-        yield
-        if suspects := trial.suspects():
-            return suspects
-    return trial.suspects()
-
-
-def _convict_overdue(
-    trial: Trial, suspects: list[Suspect], loops: Sequence[Loop] | None, elapsed: float, judged_at: dict[Blame, int]
-) -> Generator[None, None, list[Suspect]]:
-    """Convict those whose grace is over, also any that are between two generations just now. Return the others."""
-    leads = {suspect.blame.lead for suspect in suspects if suspect.blame.grace <= elapsed}
-    waiting: dict[tuple[int, Blame], Suspect] = {}
-
-    def is_undecided(suspect: Suspect) -> bool:
-        blame = suspect.blame
-        # It escaped: it ended just now and may have a successor, or it is a job that a worker has yet to pick up.
-        escaped = not blame.lead.reported and blame in (suspect.origin.tag or ())
-        return blame.grace + (_HANDOVER if escaped else 0) > elapsed
-
-    def sort_out(suspects: list[Suspect]) -> None:
-        overdue = [suspect for suspect in suspects if suspect.blame.grace <= elapsed]
-        convict_with_heirs(trial, without_repeats(overdue, judged_at))
-        if first := {suspect.blame for suspect in overdue} - judged_at.keys():
-            judged_at.update(dict.fromkeys(first, max(suspect.origin.serial for suspect in overdue)))
-        waiting.update(((each.origin.serial, each.blame), each) for each in suspects if is_undecided(each))
-
-    if not leads:
+    def _look(self) -> list[Suspect]:
+        self._follow(suspects := self._docket.suspects())  # listed anew, since suspects start successors
         return suspects
-    for lead in leads:
-        lead.on_trial = True
-    try:
-        sort_out(suspects)
-        for _ in _while_renewing(trial, loops, elapsed):
-            yield
-            sort_out(trial.suspects())
-        if trial.loop is None and trial.watcher.loops.running_elsewhere():  # a callback there may just have ended
-            sort_out(trial.suspects())
-    finally:
-        for lead in leads:
-            lead.on_trial = False
-    return list(waiting.values())
 
+    def _wait(self) -> float:
+        busy = self._schedulers.is_busy()
+        if busy is not False and self._turns < BURST:
+            return 0
+        self._turns, elapsed = 0, self._elapsed
+        graces = {owner.grace for _, owner in self._open}
+        left = max(graces) - elapsed
+        # Asked before the suspects are listed: if all is quiet now, none of them can end after that.
+        quiet = left > 0 and self._schedulers.is_quiet(left)
+        if not (suspects := self._look()):
+            return self._enter(State.BETWEEN)
+        kinds, owners = {each.kind for each in suspects}, {each.owner for each in suspects}
+        collectable = any(kind.collectable for kind in kinds)
+        if not self._docket.convicts and (quiet or left <= 0):
+            return self._enter(State.OVER)
+        if not self._collected and self._docket.convicts and (quiet or left <= elapsed) and collectable:
+            self._schedulers.collect_garbage()  # it is slow, so it comes late, and its time does not count
+            self._collected, self._start = True, self._clock() - elapsed
+            return 0
+        if quiet and all(kind.foreseeable for kind in kinds) and all(each.grace <= max(graces) for each in owners):
+            self._convict(suspects)
+            return self._enter(State.OVER)
+        self._closing_at = self._allow_for_handover(suspects, elapsed) if self._docket.convicts else -1
+        if overdue := {owner.lead for owner in owners if owner.grace <= self._closing_at}:
+            self._enter(State.CLOSING)
+            for lead in overdue:
+                lead.on_trial = True
+            self._on_trial = overdue
+            return self._close(suspects)
+        self._schedulers.hurry(min(owner.grace for owner in owners) - elapsed, suspects)
+        return 0 if busy or self._elapsed - elapsed > PAUSE else PAUSE
 
-def _handing_over(trial: Trial, suspects: list[Suspect]) -> list[tuple[Suspect, Suspect]]:
-    """Each thread that has only just started another, and that other. A timer that renews itself would count twice."""
-    threads = {(each.origin.serial, each.blame): each for each in suspects if each.kind is trial.watcher.threads}
-    young = [each for each in threads.values() if each.origin.detail.at > Real.clock() - _HANDOVER]
-    return [(parent, heir) for heir in young if (parent := threads.get((heir.origin.parent, heir.blame)))]
+    def _between(self) -> float:
+        if not self._look() and (pause := self._while_renewing()) is not None:
+            return pause
+        return self._enter(State.WAITING if self._open or self._look() else State.OVER)
+
+    def _close(self, suspects: list[Suspect] | None = None) -> float:
+        self._convict_overdue(self._look() if suspects is None else suspects)
+        if (pause := self._while_renewing()) is not None:
+            return pause
+        self._convict_overdue(self._look())  # another thread's callback may have ended just now
+        self._open = {key: suspect for key, suspect in self._open.items() if self._is_undecided(suspect)}
+        self._enter(State.WAITING if self._open else State.OVER)
+        return 0 if self._schedulers.is_busy() else PAUSE
+
+    def _while_renewing(self) -> float | None:
+        """The pause, if a callback may be about to start something: here for one burst, elsewhere for the grace."""
+        # Other threads are asked first, since their move may be to give one of our loops a callback.
+        graces = [owner.grace for owner in self._schedulers.renewing_elsewhere()]
+        if self._turns <= BURST and self._schedulers.renewing_here():
+            return 0
+        if graces and self._elapsed <= max(graces) + HANDOVER:
+            self._turns -= 1  # waiting for them does not use up the burst
+            return PAUSE
+        return None
+
+    def _is_undecided(self, suspect: Suspect) -> bool:
+        # It escaped: it ended just now and may have a successor, or it is a job that a worker has yet to pick up.
+        escaped = not suspect.owner.lead.reported
+        return not suspect.is_released and suspect.owner.grace + HANDOVER * escaped > self._closing_at
+
+    def _allow_for_handover(self, suspects: list[Suspect], elapsed: float) -> float:
+        """A thread that has only just started its successor gets a moment to end, or the two would count twice."""
+        running = {(each.origin.serial, each.owner): each for each in suspects if each.origin.running_since is not None}
+        young = [each for each in running.values() if (each.origin.running_since or 0) > self._clock() - HANDOVER]
+        pairs = [(parent, heir) for heir in young if (parent := running.get((heir.origin.parent, heir.owner)))]
+        elapsed = max(elapsed - HANDOVER, 0) if pairs else elapsed
+        for parent, heir in pairs:
+            if heir.owner.grace <= elapsed and parent.function == heir.function:
+                parent.release()
+        return elapsed
+
+    def _convict_overdue(self, suspects: list[Suspect]) -> None:
+        overdue = [each for each in suspects if each.owner.grace <= self._closing_at]
+        owners = {each.owner for each in overdue}
+        for owner in owners & self._judged_at.keys():
+            # What began after its owner's verdict, and runs a function that is reported, is the same leak again.
+            reported, judged_at = self._docket.reported(owner), self._judged_at[owner]
+            for each in overdue:
+                if each.owner is owner and each.origin.serial > judged_at and each.function in reported:
+                    each.release()
+        if first := owners - self._judged_at.keys():
+            self._judged_at |= dict.fromkeys(first, max(each.origin.serial for each in overdue))
+        self._convict(overdue)
+
+    def _convict(self, suspects: list[Suspect]) -> None:
+        """Threads run on while they are described. Whether one then ends or not, it and its successor are one leak."""
+        for _ in range(RETRIES):
+            if not suspects:
+                return
+            self._docket.convict(suspects)
+            if not (newcomers := self._docket.suspects(max(each.origin.serial for each in suspects))):
+                return
+            reported = {(each.origin.serial, each.owner) for each in suspects if each.is_released}
+            escaped = {each.owner for each in suspects if not each.is_released}
+            suspects = []
+            for each in sorted(newcomers, key=lambda each: each.origin.serial):
+                if (each.origin.parent, each.owner) in reported:
+                    reported.add((each.origin.serial, each.owner))
+                    each.release()
+                elif each.owner in escaped:
+                    suspects.append(each)

@@ -5,41 +5,42 @@ import itertools
 import posixpath
 from collections.abc import Iterable, Iterator
 
-from leakguard._judge import grace
-from leakguard._judge.shutdown import LoopJudge
+from leakguard._core.ledger import Finding, Owner, Watch
+from leakguard._core.session import Session, open_watch
+from leakguard._judge import waiting
 from leakguard._judge.suspects import Trial
+from leakguard._judge.sweeps import Judge
 from leakguard._model import Leak, Record
-from leakguard._observe.ledger import Blame, Finding, Watch
-from leakguard._observe.watcher import Watcher, open_watch
 from leakguard._patterns import fits
 
 
-def start(watch: Watch) -> Watcher:
-    return open_watch(watch, LoopJudge)
+def start(watch: Watch) -> Session:
+    return open_watch(watch, Judge)
 
 
-def judge_the_rest(watcher: Watcher, nobody: Blame, when: str) -> None:
-    """The last judgement of a whole run. `nobody` is the run's first blame.
+def judge_the_rest(session: Session, nobody: Owner, when: str) -> None:
+    """The last judgement of a whole run. `nobody` is the run's first owner.
 
     A first Ctrl-C here would cost the whole report, so it only marks the watch as interrupted.
     """
-    watcher.processes.adopt_unseen((nobody,))
-    watcher.take_census((nobody,))
-    trial = Trial(watcher, when, nobody.since, lambda blame: blame.watch is nobody.watch)
+    for kind in session.kinds:
+        kind.conclude(nobody)
+    session.take_census((nobody,))
+    trial = Trial(session, when, nobody.since, lambda owner: owner.watch is nobody.watch)
     try:
-        grace.judge(trial)
+        waiting.judge(trial)
     except KeyboardInterrupt:
         nobody.watch.interrupted = True
-        grace.judge(trial)
+        waiting.judge(trial)
 
 
-def blame_fields(blame: Blame) -> dict[str, str | None]:
+def owner_fields(owner: Owner) -> dict[str, str | None]:
     return {
-        "test": blame.test,
-        "test_file": blame.test_file,
-        "package": blame.test_file and (posixpath.dirname(blame.test_file) or "."),
-        "fixture": blame.fixture,
-        "shared": blame.shared,
+        "test": owner.test,
+        "test_file": owner.test_file,
+        "package": owner.test_file and (posixpath.dirname(owner.test_file) or "."),
+        "fixture": owner.fixture,
+        "shared": owner.shared,
     }
 
 
@@ -47,18 +48,18 @@ def leaks_of(findings: Iterable[Finding], worker: str | None = None) -> list[Lea
     findings = sorted(findings, key=lambda finding: finding.serial)
     counters: dict[str | None, Iterator[int]] = collections.defaultdict(itertools.count)
     functions = {finding.serial: finding.fields["function"] for finding in findings}
-    by_blame = {blame: blame_fields(blame) for blame in {finding.blame for finding in findings}}
+    by_owner = {owner: owner_fields(owner) for owner in {finding.owner for finding in findings}}
     return [
         Leak(
             **fields,
-            **by_blame[blame],  # type: ignore[arg-type]
+            **by_owner[owner],  # type: ignore[arg-type]
             worker=worker,
-            sequence=next(counters[blame.test]),
+            sequence=next(counters[owner.test]),
             parent=functions.get(parent),
-            after_failure=blame.lead.failed,
-            allowed=bool(blame.allow) and any(fits(pattern, fields["function"]) for pattern in blame.allow),
+            after_failure=owner.lead.failed,
+            allowed=bool(owner.allow) and any(fits(pattern, fields["function"]) for pattern in owner.allow),
         )
-        for blame, _, parent, fields in findings
+        for owner, _, parent, fields in findings
     ]
 
 
@@ -73,5 +74,8 @@ def record_of(watch: Watch, worker: str | None = None) -> Record:
         passing=frozenset(watch.passing.union(stragglers)),
         raised=frozenset(watch.raised),
         faults=frozenset(watch.faults),
-        sources=dict(watch.places.sources),
+        unwatched=frozenset(watch.unwatched | watch.blind),
+        blind=bool(watch.blind),
+        swept=dict(watch.swept),
+        sources=dict(watch.frames.sources),
     )

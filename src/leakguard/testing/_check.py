@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from leakguard._frontends import values
 from leakguard._frontends.blocks import LeakError, leaks_in
-from leakguard._judge import grace
+from leakguard._judge import waiting
 from leakguard._judge.blocks import Block
 from leakguard._model import DEFAULT_GRACE, DEFAULT_KINDS
 from leakguard._report.terminal import error_text
@@ -77,7 +77,7 @@ class _Check:
         workers = Workers(block, caller.tasks)
         try:
             await caller.supervise(self._drive(steps, caller, workers))
-            await grace.judge_async(block.trial())
+            await waiting.judge_async(block.trial())
             if leaks := leaks_in(record := block.record()):
                 raise LeakError(error_text(leaks, record.sources), leaks)
         except Hung as hung:

@@ -7,11 +7,14 @@ from typing import Any
 
 import pytest
 
+from leakguard._core.ledger import Owner, Watch
+from leakguard._core.session import close_watch
 from leakguard._exempt.merge import merge
 from leakguard._exempt.verdict import Tally
 from leakguard._frontends import outputs
 from leakguard._frontends.abandon import Abandoned
 from leakguard._frontends.exemptions import DEFAULT_NAME, Exemptions, relative
+from leakguard._frontends.project import own_code
 from leakguard._frontends.pytest import xdist
 from leakguard._frontends.pytest.machinery import is_plugins_own
 from leakguard._frontends.pytest.settings import Settings
@@ -19,8 +22,6 @@ from leakguard._frontends.pytest.suite import Suite, with_uncollected
 from leakguard._frontends.pytest.tracker import Tracker
 from leakguard._judge import records
 from leakguard._model import InputError, Record, Verdict
-from leakguard._observe.ledger import Blame, Watch
-from leakguard._observe.watcher import close_watch
 from leakguard._report import github, terminal
 from leakguard._report.words import plain
 from leakguard._runtime import pytest_internals
@@ -52,19 +53,28 @@ class Run:
         self._owns_process = pytest_internals.owns_process()
         self._inbox = xdist.Inbox()
         self._unprinted: list[terminal.Line] = []
-        self._watch = Watch(settings.kinds, root, whole_run=True, callers=settings.callers, is_machinery=is_plugins_own)
-        self._nobody = Blame(self._watch)
+        self._watch = Watch(
+            settings.kinds,
+            root,
+            whole_run=True,
+            options=settings.options,
+            is_machinery=is_plugins_own,
+            own=own_code(root),
+        )
+        self._nobody = Owner(self._watch)
         self._nobody.grace = settings.policy.grace
-        self._watcher = records.start(self._watch)
+        self._session = records.start(self._watch)
         config.add_cleanup(lambda: close_watch(self._watch))
-        self._watcher.switch(self._nobody)
+        self._session.switch(self._nobody)
+        if self._watch.blind and Verdict(Record(), (), settings.rules, {}).enforced:
+            raise pytest.UsageError(f"leakguard: not watched: {plain('; '.join(sorted(self._watch.blind)))}")
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
         """The tracker registers this late so that it sees each report before the session counts failures."""
         self._suite = Suite(self._config)
         tally = Tally(self._exemptions.entries, self._exemptions.today)
-        self._tracker = Tracker(self._watcher, self._nobody, self._settings, self._suite, tally)
+        self._tracker = Tracker(self._session, self._nobody, self._settings, self._suite, tally)
         register = self._config.pluginmanager.register
         register(self._tracker, "leakguard-tracker")
         register(self._inbox, "leakguard-inbox")
@@ -90,16 +100,16 @@ class Run:
                 self._finish(session)
 
     def _finish(self, session: pytest.Session) -> None:
-        config, contain = self._config, self._watcher.contain
+        config, contain = self._config, self._session.contain
         judging = not config.getoption("collectonly")
         try:
             with contain:
                 self._tracker.end_tests()
                 if judging:
-                    records.judge_the_rest(self._watcher, self._nobody, "at the end of the run")
+                    records.judge_the_rest(self._session, self._nobody, "at the end of the run")
         finally:
             with contain:
-                abandoned = Abandoned(self._watcher, self._nobody.since)
+                abandoned = Abandoned(self._session, self._nobody.since)
                 if self._owns_process:
                     abandoned.exit_status = lambda: int(session.exitstatus)
         if self._watch.interrupted:
@@ -118,7 +128,8 @@ class Run:
             from leakguard._frontends.pytest.outcomes import show_failure
 
             show_failure(config, verdict)
-        session.exitstatus = session.exitstatus or status
+        is_blind = verdict.record.blind and verdict.enforced
+        session.exitstatus = pytest.ExitCode.USAGE_ERROR if is_blind else session.exitstatus or status
 
     def _conclude(self, record: Record, judging: bool) -> tuple[Verdict, pytest.ExitCode]:
         """Decide, and write what was asked for. One file that cannot be written does not cost the others."""

@@ -4,33 +4,33 @@ from pathlib import Path
 
 import pytest
 
-from leakguard._observe.ledger import Blame
+from leakguard._core.ledger import Owner
 
 Unit = pytest.Item | pytest.Collector | Path  # a folder stands for a package, whether or not it has an __init__.py
 
 
 class Scopes:
-    """The blames that wait for a scope narrower than the session to end."""
+    """The owners that wait for a scope narrower than the session to end."""
 
     def __init__(self) -> None:
-        self.waiting: dict[Unit, list[Blame]] = {}
+        self.waiting: dict[Unit, list[Owner]] = {}
         self._last_in_folder: dict[Path, pytest.Item] | None = None
 
-    def add(self, blame: Blame, scope: str, item: pytest.Item) -> None:
+    def add(self, owner: Owner, scope: str, item: pytest.Item) -> None:
         unit: Unit | None = None
         if scope == "package":
             unit = item.path.parent
         elif scope != "test" and scope != "function":
             unit = item.getparent(pytest.File if scope == "module" else pytest.Class)
-        self.waiting.setdefault(item if unit is None else unit, []).append(blame)
+        self.waiting.setdefault(item if unit is None else unit, []).append(owner)
 
-    def ended(self, item: pytest.Item, next_item: pytest.Item | None) -> dict[Blame, str]:
-        """The blames that are due now that `item` is torn down, each with the words for when that is."""
-        due: dict[Blame, str] = {}
+    def ended(self, item: pytest.Item, next_item: pytest.Item | None) -> dict[Owner, str]:
+        """The owners that are due now that `item` is torn down, each with the words for when that is."""
+        due: dict[Owner, str] = {}
         for unit in [unit for unit in self.waiting if self._is_over(unit, item, next_item)]:
             noun = "package" if isinstance(unit, Path) else "module" if isinstance(unit, pytest.File) else "class"
             when = f"when its {'test' if isinstance(unit, pytest.Item) else noun} ended"
-            due |= {blame: "after its fixture's teardown" if blame.shared else when for blame in self.waiting.pop(unit)}
+            due |= {owner: "after its fixture's teardown" if owner.shared else when for owner in self.waiting.pop(unit)}
         return due
 
     def _is_over(self, unit: Unit, item: pytest.Item, next_item: pytest.Item | None) -> bool:

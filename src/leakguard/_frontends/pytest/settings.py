@@ -75,7 +75,6 @@ class Settings:
             resources=values.classes(*self._read("resources", default.resources)),
             judges_sweeps=values.choice(*self._read("sweeps", "trust"), ("trust", "judge")) == "judge",
         )
-        self.callers = self.options.callers
 
     def _read_paths(self) -> None:
         self.json = self._path("json")

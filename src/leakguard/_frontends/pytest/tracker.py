@@ -7,21 +7,21 @@ from typing import Any
 
 import pytest
 
+from leakguard._core.ledger import Owner, Watch
+from leakguard._core.session import Session
 from leakguard._exempt.verdict import Tally
 from leakguard._frontends.pytest.scopes import Scopes
 from leakguard._frontends.pytest.settings import Policy, Settings
 from leakguard._frontends.pytest.suite import Suite
-from leakguard._judge import grace, records
+from leakguard._judge import catch_all, records, waiting
 from leakguard._judge.suspects import Trial, note_stragglers
 from leakguard._model import InputError, Outcome
-from leakguard._observe.ledger import NEWEST, Blame, Watch
-from leakguard._observe.watcher import Watcher
 from leakguard._report.terminal import error_text
 
 
 class Tracker:
-    def __init__(self, watcher: Watcher, nobody: Blame, settings: Settings, suite: Suite, tally: Tally) -> None:
-        self._watcher, self._settings, self._suite, self._tally = watcher, settings, suite, tally
+    def __init__(self, session: Session, nobody: Owner, settings: Settings, suite: Suite, tally: Tally) -> None:
+        self._session, self._settings, self._suite, self._tally = session, settings, suite, tally
         self._watch: Watch = nobody.watch
         self._scopes = Scopes()
         self._policies: dict[pytest.Item, Policy] = {}  # only those that a marker changes
@@ -51,11 +51,11 @@ class Tracker:
             try:  # in the hooks that every test passes, `try` is measurably cheaper than `with contain`
                 self._item, self._outcome = item, "unreached"
                 self._policy = self._policies.get(item, self._settings.policy)
-                self._test = self._blame(item, self._policy)
+                self._test = self._owner(item, self._policy)
                 self._running[1:] = [self._test]
-                self._watcher.switch(self._test)
+                self._session.switch(self._test)
             except Exception as error:
-                self._watcher.patches.fault(error)
+                self._session.patches.fault(error)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -63,45 +63,52 @@ class Tracker:
         self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
         __tracebackhide__ = True
-        blame = None
+        owner = None
         # pytest-asyncio's loop for one test is that test's own.
         if fixturedef.argname != "_function_scoped_runner" and self._item is not None and self._watch.open:
-            with self._watcher.contain:
-                blame = self._enter_fixture(fixturedef, request, self._item)
-        if blame is None:
+            with self._session.contain:
+                owner = self._enter_fixture(fixturedef, request, self._item)
+        if owner is None:
             return (yield)
         try:
             return (yield)
         except BaseException as error:
-            if blame.shared is not None and not isinstance(error, pytest.skip.Exception):
-                blame.failed = True
+            if owner.shared is not None and not isinstance(error, pytest.skip.Exception):
+                owner.failed = True
             raise
         finally:
-            self._leave(blame)
+            self._leave(owner)
             # A teardown has no opening hook. Finalizers run last to first, so this one opens it.
-            fixturedef.addfinalizer(lambda: self._enter(blame))
+            fixturedef.addfinalizer(lambda: self._tear_down(owner, fixturedef))
+
+    def _tear_down(self, owner: Owner, fixturedef: pytest.FixtureDef[Any]) -> None:
+        if self._settings.options.judges_sweeps and self._watch.open:
+            with self._session.contain:
+                catch_all.give_grace(self._session, self._test, fixturedef.func)
+        self._enter(owner)
 
     def _enter_fixture(
         self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest, item: pytest.Item
-    ) -> Blame:
+    ) -> Owner:
         if request.scope == "function":
-            blame = self._test.for_fixture(fixturedef.argname)
-            fixturedef.addfinalizer(lambda: self._leave(blame))
+            owner = self._test.for_fixture(fixturedef.argname)
+            fixturedef.addfinalizer(lambda: self._leave(owner))
         else:
             # Its own node's markers, not those of whichever test happened to ask first.
             policy = self._settings.policy.of(request.node)
-            blame = self._blame(item, policy)
-            blame.fixture = fixturedef.argname
-            blame.shared = f"{request.node.nodeid}::{fixturedef.argname}[{getattr(request, 'param_index', 0)}]"
-            fixturedef.addfinalizer(lambda: self._end_fixture(blame, policy.scope))
-        self._enter(blame)
-        return blame
+            owner = self._owner(item, policy)
+            owner.fixture = fixturedef.argname
+            owner.shared = f"{request.node.nodeid}::{fixturedef.argname}[{getattr(request, 'param_index', 0)}]"
+            fixturedef.addfinalizer(lambda: self._end_fixture(owner, policy.scope))
+        owner.function = getattr(fixturedef.func, "__name__", None)
+        self._enter(owner)
+        return owner
 
-    def _end_fixture(self, blame: Blame, scope: str) -> None:
-        self._leave(blame)
-        blame.ended = True
+    def _end_fixture(self, owner: Owner, scope: str) -> None:
+        self._leave(owner)
+        owner.ended = True
         if self._item is not None and scope != "session":
-            self._scopes.add(blame, scope, self._item)
+            self._scopes.add(owner, scope, self._item)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None]:
@@ -113,7 +120,7 @@ class Tracker:
                 try:
                     self._end_test(item, nextitem)
                 except Exception as error:
-                    self._watcher.patches.fault(error)
+                    self._session.patches.fault(error)
 
     def _end_test(self, item: pytest.Item, next_item: pytest.Item | None) -> None:
         test = self._test
@@ -121,25 +128,27 @@ class Tracker:
         if self._policy.scope != "session":
             self._scopes.add(test, self._policy.scope, item)
         due = self._scopes.ended(item, next_item) if self._scopes.waiting else {}
-        if NEWEST[0] > test.since and test not in due:
-            note_stragglers(self._watcher, test)
+        if self._session.newest > test.since and test not in due:
+            note_stragglers(self._session, test)
         for when in sorted(set(due.values())) if due else ():
-            self._judge({blame for blame in due if due[blame] == when}, when)
+            self._judge({owner for owner in due if due[owner] == when}, when)
         test.ended = True
 
-    def _judge(self, blames: set[Blame], when: str) -> None:
-        since = min(blame.since for blame in blames)
-        grace.judge(Trial(self._watcher, when, since, lambda blame: blame.lead in blames))
+    def _judge(self, owners: set[Owner], when: str) -> None:
+        since = min(owner.since for owner in owners)
+        waiting.judge(Trial(self._session, when, since, lambda owner: owner.lead in owners))
 
     def end_tests(self) -> None:
         del self._running[1:]
-        self._watcher.switch(self._running[0])
+        self._session.switch(self._running[0])
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Here, not in `makereport`: the outcome is final, and a plugin that reruns failures has had its say."""
         item = self._item
-        if item is None or not self._watch.open:  # xdist's controller, or a forked child
+        if item is None or not self._watch.open:  # it ran in another process, or this is a forked child
+            if report.when == "call" and item is None and not hasattr(report, "node"):  # xdist's workers are watched
+                self._watch.unwatched.add("tests that ran in other processes, as under --forked")
             return
         if report.outcome != "passed":
             self._note_trouble(report)
@@ -148,7 +157,7 @@ class Tracker:
         if report.when == "teardown":
             self._suite.outcomes[item], self._item = self._outcome, None
             if len(self._watch.findings) > self._counted and self._settings.errors_tests:
-                with self._watcher.contain:
+                with self._session.contain:
                     self._fail_for_leaks(report)
 
     def _note_trouble(self, report: pytest.TestReport) -> None:
@@ -167,26 +176,27 @@ class Tracker:
         errors = []
         for finding, leak in zip(findings, records.leaks_of(findings), strict=True):
             index, exempt = self._tally.count(leak)
-            if not exempt and finding.blame.lead is self._test and not leak.after_failure:
+            if not exempt and finding.owner.lead is self._test and not leak.after_failure:
                 finding.fields["errored"] = True
                 errors.append(leak if index is None else dataclasses.replace(leak, exemption=index))
         if errors:
-            report.outcome, report.longrepr = "failed", error_text(errors, self._watch.places.sources)
+            report.outcome, report.longrepr = "failed", error_text(errors, self._watch.frames.sources)
 
-    def _blame(self, item: pytest.Item, policy: Policy) -> Blame:
-        blame = Blame(self._watch)
-        blame.test, blame.test_file = item.nodeid, self._suite.name_of(item.path)
-        blame.grace, blame.allow, blame.enabled = policy.grace, policy.allow, policy.enabled
-        return blame
+    def _owner(self, item: pytest.Item, policy: Policy) -> Owner:
+        owner = Owner(self._watch)
+        owner.test, owner.test_file = item.nodeid, self._suite.name_of(item.path)
+        owner.function = getattr(item, "originalname", None)
+        owner.grace, owner.allow, owner.enabled = policy.grace, policy.allow, policy.enabled
+        return owner
 
-    def _enter(self, blame: Blame) -> None:
+    def _enter(self, owner: Owner) -> None:
         if self._watch.open:
-            with self._watcher.contain:
-                self._running.append(blame)
-                self._watcher.switch(blame)
+            with self._session.contain:
+                self._running.append(owner)
+                self._session.switch(owner)
 
-    def _leave(self, blame: Blame) -> None:
-        if self._watch.open and blame in self._running:
-            with self._watcher.contain:
-                self._running.remove(blame)
-                self._watcher.switch(self._running[-1])
+    def _leave(self, owner: Owner) -> None:
+        if self._watch.open and owner in self._running:
+            with self._session.contain:
+                self._running.remove(owner)
+                self._session.switch(self._running[-1])

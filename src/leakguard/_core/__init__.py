@@ -1,0 +1,1 @@
+"""Notes who starts what, holding only weak references."""

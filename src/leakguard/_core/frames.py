@@ -1,0 +1,46 @@
+"""Turns places in code into the report's frames, and tells own code from libraries'."""
+
+import os
+from pathlib import Path
+from types import CodeType
+from typing import NamedTuple
+
+from leakguard._model import Frame
+from leakguard._runtime.places import Place, is_installed
+from leakguard._runtime.system import source_line
+
+
+class OwnCode(NamedTuple):
+    """The project's files: those under its root that are not installed there, and its installed `files`."""
+
+    root: str
+    files: frozenset[str] = frozenset()
+
+    def holds(self, file: str) -> bool:
+        root = self.root.removesuffix(os.sep) + os.sep
+        return file in self.files or (file.startswith(root) and not is_installed(file[len(root) :]))
+
+
+class Frames:
+    """Makes each frame once, and collects the source lines that reports show."""
+
+    def __init__(self, root: Path | str) -> None:
+        self.root = str(root).removesuffix(os.sep) + os.sep
+        self.sources: dict[str, str] = {}
+        self._made: dict[tuple[int, int, str], tuple[CodeType, Frame]] = {}  # holding the code keeps its id unique
+
+    def of(self, place: Place) -> Frame:
+        code, offset = place.code, place.offset
+        known = self._made.get(key := (id(code), offset, place.module))
+        if known is not None:
+            return known[1]
+        lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+        line = next(lines, None) or code.co_firstlineno
+        file = code.co_filename
+        if file.startswith(self.root):
+            file = file.removeprefix(self.root).replace(os.sep, "/")
+        if text := source_line(code.co_filename, line).strip():
+            self.sources[f"{file}:{line}"] = text
+        frame = Frame(place.function, file, line)
+        self._made[key] = code, frame
+        return frame

@@ -1,0 +1,82 @@
+"""Reads off the stack where something is being started."""
+
+from types import CodeType, FrameType
+
+from leakguard._core.frames import OwnCode
+from leakguard._core.ledger import Origin
+from leakguard._runtime import tracers
+from leakguard._runtime.places import ENTRY, LOOP, PLUMBING, USER, Place, module_of, role_of
+
+_TEARDOWNS = ("tearDown", "asyncTearDown", "tearDownClass", "teardown_method", "teardown_function", "teardown_class")
+_DEPTH = range(200)
+_MOST_PLACES = 20_000  # a program may compile code for ever
+
+
+def sweep_site(caller: FrameType, fixture: str | None) -> Place | None:
+    """The place of a call to `asyncio.all_tasks`, if the suite's own teardown makes it in order to cancel them.
+
+    That is the running `fixture`, a `tearDown`, or a helper in their file or in a conftest. A service's shutdown code
+    that they call is none of these.
+    """
+    codes = (caller.f_code, *(each for each in caller.f_code.co_consts if type(each) is CodeType))
+    if role_of(caller) != USER or not any("cancel" in code.co_names for code in codes):
+        return None
+    is_helper = "." not in caller.f_code.co_qualname.rpartition("<locals>.")[2]  # no method
+    frame: FrameType | None = caller
+    while frame is not None and role_of(frame) == USER:
+        if frame.f_code.co_name in (fixture, *_TEARDOWNS):
+            in_suite = frame.f_globals is caller.f_globals or module_of(caller).endswith("conftest")
+            return Place.of(caller) if frame is caller or (is_helper and in_suite) else None
+        frame = frame.f_back
+    return None
+
+
+class Sites:
+    def __init__(self) -> None:
+        # By the address of the instruction, which is unique since the place holds its code.
+        self.places: dict[int, Place] = {}
+        self._own: list[OwnCode] = []
+
+    def add_own(self, own: OwnCode) -> None:
+        if own not in self._own:
+            self._own = [*self._own[-7:], own]
+            self.places.clear()
+
+    def note(self, origin: Origin, frame: FrameType | None, loop: object, in_loop: bool) -> int:
+        """Set the origin's lines, from `frame` outward. Returns the role of the outermost frame that was read.
+
+        In a running loop, what lies beyond the current callback has nothing to do with this start.
+        """
+        places, role = self.places, PLUMBING
+        lines: tuple[Place, ...] = ()
+        for _ in _DEPTH:
+            if frame is None:
+                break
+            place = places.get(id(frame.f_code) + frame.f_lasti) or self._learn(frame, loop)
+            if (role := place.role) == USER:
+                lines += (place,)
+            elif role >= LOOP:
+                if in_loop or role != LOOP:
+                    break
+                if not lines:
+                    origin.root = True
+            elif role == ENTRY and not any(line.is_async for line in lines):  # else they are an eager task's
+                if lines or place.is_tracer:
+                    origin.wrappers += (*lines, place) if place.is_tracer else lines
+                lines = ()
+            frame = frame.f_back
+        origin.lines = lines
+        return role
+
+    def _learn(self, frame: FrameType, loop: object) -> Place:
+        place = Place.of(frame)
+        file = place.code.co_filename
+        if place.role <= PLUMBING and any(entry.__code__ is place.code for entry in tracers.entries(loop)):
+            place.role = ENTRY
+        elif place.role == USER and any(own.holds(file) for own in self._own):
+            place.alone = (place,)
+        if len(self.places) > _MOST_PLACES:
+            self.places.clear()
+        if not file.startswith("<") or place.role != USER:  # `exec` may run it in several modules
+            self.places[id(place.code) + place.offset] = place
+        return place

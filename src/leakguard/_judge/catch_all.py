@@ -1,0 +1,59 @@
+"""A fixture or `tearDown` that cancels `asyncio.all_tasks()` hides leaks, as a runner's sweep does."""
+
+import inspect
+from types import FrameType
+from typing import Any, NamedTuple
+
+from leakguard._core import findings
+from leakguard._core.ledger import Owner
+from leakguard._core.session import Session
+from leakguard._core.sites import sweep_site
+from leakguard._judge import waiting
+from leakguard._judge.suspects import Suspect, Trial
+
+_WHEN = "when a fixture or tearDown cancelled all tasks"
+
+
+class _Listed(NamedTuple):
+    suspect: Suspect
+    site: str
+    fields: dict[str, Any] | None  # as it was then, if sweeps are judged
+
+
+class CatchAll:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.pending: list[_Listed] = []
+
+    def listed(self, loop: Any, caller: FrameType) -> None:
+        """Someone has asked for all of a loop's tasks. Whether that was to cancel them shows only later."""
+        for acting in self._session.origins.ambient:
+            if (place := sweep_site(caller, acting.function if acting.fixture else None)) is None:
+                continue
+            watch, frame = acting.watch, acting.watch.frames.of(place)
+            trial = Trial(
+                self._session, _WHEN, self._session.loops.since(loop), lambda each: each.watch.whole_run, loop
+            )
+            for suspect in trial.suspects():
+                kind, origin, thing, owner = suspect
+                if not (kind.was_cancelled(thing) or kind.is_caller(thing) or origin.root):
+                    details = kind.describe(origin, thing) if watch.options.judges_sweeps else None
+                    fields = details and findings.fields_of(kind.name, origin, details, owner) | {"judged": _WHEN}
+                    self.pending.append(_Listed(suspect, f"{frame.file}:{frame.line}", fields))
+
+    def conclude(self) -> None:
+        listed, self.pending = self.pending, []
+        for suspect, site, fields in reversed(listed):  # the last listing before the cancellation is the sweep
+            if suspect.kind.was_cancelled(suspect.thing) and not suspect.is_released:
+                if fields is None:
+                    suspect.owner.watch.swept[site] += 1
+                else:
+                    findings.add(suspect.owner, suspect.origin, fields)
+                    suspect.owner.lead.reported = True
+                suspect.release()
+
+
+def give_grace(session: Session, test: Owner, fixture: Any) -> None:
+    """Before the teardown of a fixture that sweeps. Inside it the loop is running, so it cannot be turned there."""
+    if {"all_tasks", "cancel"} <= set(getattr(getattr(inspect.unwrap(fixture), "__code__", None), "co_names", ())):
+        waiting.wait_only(Trial(session, _WHEN, test.since, lambda owner: owner.lead is test))

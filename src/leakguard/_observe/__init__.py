@@ -1,1 +1,0 @@
-"""Step 1: note who started what, holding only weak references."""
