@@ -195,7 +195,7 @@ def test_outside_pytest_nothing_is_patched_except_inside_a_block(project):
         import asyncio, sys, threading
         import leakguard
 
-        assert not {"pytest", "psutil", "tomlkit", "anyio", "leakguard._observe"} & sys.modules.keys()
+        assert not {"pytest", "psutil", "tomlkit", "anyio", "leakguard._core"} & sys.modules.keys()
         classes = [threading.Thread, asyncio.BaseEventLoop, asyncio.AbstractEventLoop, asyncio.runners]
         pristine = [dict(vars(each)) for each in classes]
 

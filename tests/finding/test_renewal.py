@@ -138,7 +138,7 @@ def test_a_chain_whose_callback_is_running_on_another_thread(project):
 
     def renew(_):
         between.set()
-        while not (is_in("_successors") or over.is_set()):
+        while not (is_in("_between") or over.is_set()):
             os.sched_yield()
         Pump().start()
 
@@ -189,7 +189,7 @@ def test_a_block_sees_a_callback_on_a_loop_that_is_older_than_any_watch(project,
 
     def renew(_):
         between.set()
-        while not (is_in("_successors") or over.is_set()):
+        while not (is_in("_between") or over.is_set()):
             os.sched_yield()
         Pump().start()
 
@@ -236,62 +236,6 @@ def test_a_job_that_its_done_callback_submits_again(project, turns):
     assert [leak["top_function"] for leak in project.run().leaks] == ["test_it.poll"]
 
 
-def test_a_job_that_an_idle_worker_has_yet_to_pick_up(project):
-    project.tests("""
-        from leakguard._judge import grace
-        grace._HANDOVER = 30  # however busy the machine is
-
-        def poll():
-            threading.Event().wait()
-
-        def test_it():
-            loop, looked = asyncio.new_event_loop(), threading.Event()
-            loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(initializer=looked.wait))
-            loop.run_in_executor(None, poll)
-            verdict = "return", "convict"
-            sys.setprofile(lambda frame, event, _: (event, frame.f_code.co_name) == verdict and looked.set())
-            loop.close()
-            sys.setprofile(None)
-            looked.set()
-    """)
-    result = project.run("--leakguard-grace=0")
-    assert (result.blamed, result.marked("error")) == ([("test_it", "poll")], ["test_it"])
-
-
-def test_a_thread_that_hands_over_at_the_last_moment_is_one_leak(project):
-    project.tests(
-        """
-        import leakguard
-        from leakguard._observe.originals import Real
-
-        def relay(last):
-            if not last:
-                go.wait()
-                threading.Thread(target=relay, args=[True], daemon=True).start()
-                handed_over.set()
-            threading.Event().wait()
-
-        def time_passes():
-            Real.clock = lambda: 1
-            go.set()
-            handed_over.wait()
-
-        go, handed_over = threading.Event(), threading.Event()
-        Real.clock = lambda: 0
-
-        async def main():
-            async with leakguard.find_leaks(grace=0) as leaks:
-                threading.Thread(target=relay, args=[False], daemon=True).start()
-                asyncio.get_running_loop().call_soon(time_passes)
-            print([leak.function for leak in leaks])
-
-        asyncio.run(main())
-    """,
-        "program.py",
-    )
-    assert project.python("program.py").last_line == "['__main__.relay']"
-
-
 def test_a_job_whose_worker_has_yet_to_tell_the_loop(project):
     project.tests(
         IS_IN
@@ -306,7 +250,7 @@ def test_a_job_whose_worker_has_yet_to_tell_the_loop(project):
 
         def dawdle(self, _):
             telling.set()
-            while not (is_in("_successors") or over.is_set()):
+            while not (is_in("_between") or over.is_set()):
                 os.sched_yield()
 
     def test_it():

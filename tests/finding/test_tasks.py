@@ -261,17 +261,13 @@ def test_a_grace_of_zero_runs_ready_callbacks_and_waits_for_nothing(project):
             await asyncio.sleep(0)
             pump.task.cancel()
 
-        async def until_any_wait(waits):
-            while not waits:
-                await asyncio.sleep(0.01)
+        async def a_while():
+            await asyncio.sleep(20)
 
         async def test_needs_a_wait():
-            from leakguard._observe.originals import Real
-            waits = []
-            Real.sleep = waits.append
-            kept.append(asyncio.create_task(until_any_wait(waits)))
+            kept.append(asyncio.create_task(a_while()))
     """)
-    assert project.run("--leakguard-grace=0").blamed == [("test_needs_a_wait", "until_any_wait")]
+    assert project.run("--leakguard-grace=0").blamed == [("test_needs_a_wait", "a_while")]
     assert project.run("--leakguard-grace=30").blamed == []
 
 

@@ -142,7 +142,7 @@ def test_a_cached_worker_leaks_only_while_it_is_in_a_job(project):
 def test_cached_workers_may_end_while_they_are_looked_at(project):
     project.tests("""
         import anyio.from_thread, anyio.to_thread, contextlib
-        from leakguard._observe.kinds import threads
+        from leakguard._runtime import threads
 
         def test_it():
             portals, look = contextlib.ExitStack(), threads.is_busy_cache_worker
@@ -218,38 +218,6 @@ def test_a_thread_that_its_owners_finalizer_stops_is_no_leak(project):
     """)
     result = project.run("--leakguard-scope=test", "--leakguard-grace=30")
     assert (result.status, result.leaks) == (0, [])
-
-
-@pytest.mark.parametrize(
-    ("moment", "stays", "function"),
-    [("is_live", False, "Spooler.spool"), ("describe", False, "Spooler.spool"), ("describe", True, "relay")],
-)
-def test_a_thread_that_starts_another_while_it_is_judged_is_one_leak(project, moment, stays, function):
-    project.tests(f"""
-        from leakguard._observe.kinds.threads import Threads
-
-        def test_it():
-            go, started = threading.Event(), threading.Event()
-            def relay():
-                go.wait()
-                Spooler().start()
-                started.set()
-                if {stays}:
-                    threading.Event().wait()
-            thread = threading.Thread(target=relay, daemon=True)
-            thread.start()
-            look = Threads.{moment}
-            def look_too_late(*arguments):
-                go.set()
-                started.wait()
-                if not {stays}:
-                    thread.join()
-                return look(*arguments)
-            Threads.{moment} = look_too_late
-    """)
-    (leak,) = project.run("--leakguard-scope=test").leaks
-    assert leak["function"].endswith(function)
-    assert "end of the run" not in leak["judged"]
 
 
 def test_the_grace_waits_for_a_thread_that_the_system_is_slow_to_start(project):

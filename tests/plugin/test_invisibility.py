@@ -7,7 +7,7 @@ def test_installed_but_off(project):
         @pytest.mark.leakguard(scope="test")
         async def test_it():
             Pump().start()
-            assert not [name for name in sys.modules if name.startswith(("leakguard._observe", "psutil", "tomlkit"))]
+            assert not [name for name in sys.modules if name.startswith(("leakguard._core", "psutil", "tomlkit"))]
             assert threading.Thread.start.__code__.co_filename == threading.__file__
     """)
     arguments = ["-m", "pytest", "-q", "--strict-markers", "--strict-config"]
@@ -82,10 +82,10 @@ def test_an_inner_run_has_its_own_verdict_and_restores_the_outer(project):
 
 def test_our_own_bug_fails_the_run_but_not_the_users_call(project):
     project.tests("""
-        from leakguard._observe.lineage import Lineage
+        from leakguard._core.origins import Origins
 
         def test_it(monkeypatch):
-            monkeypatch.setattr(Lineage, "trace", lambda *args, **kwargs: 1 / 0)
+            monkeypatch.setattr(Origins, "trace", lambda *args, **kwargs: 1 / 0)
             Spooler().start().close()
             assert asyncio.run(asyncio.sleep(0, "fine")) == "fine"
     """)

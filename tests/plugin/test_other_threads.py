@@ -20,10 +20,10 @@ def test_the_ledger_can_be_read_while_it_is_rewritten(project):
     project.tests(
         AT_EVERY_STEP
         + """
-    from leakguard._observe.ledger import Origin, Table
+    from leakguard._core.ledger import Origin, Table
 
     def test_it():
-        table, things = Table(), [Pump() for _ in range(40)]
+        table, things = Table(None), [Pump() for _ in range(40)]
         def rewrite():  # the size stays, so a dict's iterator does not notice
             for thing in things[:13]:
                 table.add(id(thing), Origin.without_site(thing, ()))
@@ -42,10 +42,10 @@ def test_newcomers_do_not_hide_what_is_due(project):
     project.tests(
         AT_EVERY_STEP
         + """
-    from leakguard._observe.ledger import Origin, Table
+    from leakguard._core.ledger import Origin, Table
 
     def test_it():
-        table, due, others = Table(), Pump(), []
+        table, due, others = Table(None), Pump(), []
         def add():
             if len(others) < 200:
                 others.append(thing := Pump())
@@ -64,10 +64,10 @@ def test_a_loop_is_not_listed_before_it_is_known(project):
     project.tests(
         AT_EVERY_STEP
         + """
-    from leakguard._observe import loops, watcher
+    from leakguard._core import loops, session
 
     def test_it():
-        at_every_step(loops.Loops._made, watcher.current().loops.idle)
+        at_every_step(loops.Loops._made, session.current().loops.idle)
         asyncio.new_event_loop().close()
         sys.settrace(None)
     """

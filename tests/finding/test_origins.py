@@ -1,0 +1,190 @@
+"""Reports lead to the user's own line, whatever libraries and tracers lie between."""
+
+import pytest
+
+LIBRARY = """
+    import asyncio, concurrent.futures, threading
+
+    class Client:
+        async def connect(self):
+            await asyncio.create_task(self._greet())
+
+        async def _greet(self):
+            self.task = asyncio.create_task(self._ping())
+
+        async def _ping(self):
+            await asyncio.sleep(60)
+
+        def close(self): ...
+
+    shared = concurrent.futures.ThreadPoolExecutor(1)
+"""
+
+
+def functions(leak, *fields):
+    return [leak[field] and leak[field]["function"] for field in fields]
+
+
+@pytest.fixture
+def installed(project):
+    project.write("pytest.ini", "[pytest]\nasyncio_mode = auto\npythonpath = . venv/site-packages\n")
+    project.write("venv/site-packages/lib.py", LIBRARY)
+    return project
+
+
+def test_a_shared_helper_shows_who_called_it(project):
+    project.tests("""
+        def spawn(coroutine):
+            kept.append(asyncio.create_task(coroutine))
+
+        def open_feed():
+            spawn(asyncio.sleep(60))
+
+        @pytest.fixture
+        async def feed():
+            open_feed()
+
+        async def test_it(feed):
+            [spawn(asyncio.sleep(60)) for _ in range(2)]
+    """)
+    result = project.run()
+    assert [functions(leak, "origin", "test_line") for leak in result.leaks] == [
+        ["test_it.spawn", "test_it.feed"],
+        *[["test_it.spawn", "test_it.test_it"]] * 2,
+    ]
+    assert [frame["function"] for frame in result.leaks[0]["callers"]] == ["test_it.open_feed", "test_it.feed"]
+
+
+def test_a_librarys_task_passes_its_origin_on_and_gets_no_risky_fix(installed):
+    installed.tests("""
+        import lib
+
+        async def test_it():
+            kept.append(client := lib.Client())
+            await client.connect()
+            lib.shared.submit(int).result()
+    """)
+    task, thread = installed.run().leaks
+    assert functions(task, "created_by", "origin") == ["lib.Client._greet", "test_it.test_it"]
+    assert (task["likely_fix"], thread["likely_fix"]) == (None, None)
+
+
+def test_the_projects_installed_distribution_is_own_code(installed):
+    installed.write("pyproject.toml", "[project]\nname = 'my-lib'\n")
+    installed.write("venv/site-packages/my_lib-1.dist-info/METADATA", "Name: my-lib\nVersion: 1\n")
+    installed.write("venv/site-packages/my_lib-1.dist-info/RECORD", "lib.py,,\n")
+    installed.tests("import lib\nasync def test_it():\n    kept.append(lib.Client())\n    await kept[0].connect()")
+    (leak,) = installed.run().leaks
+    assert (leak["origin"]["function"], leak["likely_fix"]) == ("lib.Client._greet", "lib.Client.close")
+
+
+@pytest.mark.parametrize("library", ["asyncio", "uvloop"])
+def test_the_inlined_path_for_tasks_agrees_with_the_general_one(project, library):
+    """A line's first task takes the general path, and its later ones the inlined."""
+    project.tests(f"""
+        import {library}
+
+        def helper():
+            kept.append(asyncio.create_task(asyncio.sleep(60)))
+
+        async def main():
+            for _ in range(3):
+                helper()
+                kept.append(asyncio.create_task(asyncio.sleep(60)))
+                kept.append(asyncio.get_running_loop().create_task(asyncio.sleep(60)))
+                kept.append(asyncio.Task(asyncio.sleep(60)))
+                kept.append(asyncio.gather(asyncio.sleep(60)))
+
+        def test_it():
+            loop = {library}.new_event_loop()
+            loop.run_until_complete(main())
+            loop.close()
+    """)
+    leaks = [leak | {"name": "", "sequence": 0} for leak in project.run().leaks]
+    assert leaks == leaks[:5] * 3
+    assert [leak["created_by"]["line"] - leaks[1]["created_by"]["line"] for leak in leaks[:5]] == [-5, 0, 1, 2, 3]
+
+
+SENTRY = """
+    import sentry_sdk
+    from sentry_sdk.integrations import asyncio as a, stdlib as s, threading as t
+
+    class Nowhere(sentry_sdk.transport.Transport):
+        def capture_envelope(self, envelope): ...
+
+    sentry_sdk.init(
+        "http://key@127.0.0.1:9/1", transport=Nowhere, default_integrations=False, auto_session_tracking=False,
+        integrations=[a.AsyncioIntegration(), s.StdlibIntegration(), t.ThreadingIntegration()],
+    )
+"""
+OPENTELEMETRY = """
+    from opentelemetry.instrumentation.asyncio import AsyncioInstrumentor
+    from opentelemetry.instrumentation.threading import ThreadingInstrumentor
+
+    ThreadingInstrumentor().instrument()
+    AsyncioInstrumentor().instrument()
+"""
+HOME_MADE = """
+    import asyncio, concurrent.futures, threading
+    create_task, start, submit = asyncio.create_task, threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit
+
+    async def spanned(coroutine):
+        return await coroutine
+
+    def call(function, *args):
+        return function(*args)
+
+    def traced_start(thread):
+        run = thread.run
+        thread.run = lambda: run()
+        start(thread)
+
+    asyncio.create_task = lambda coroutine: create_task(spanned(coroutine))
+    threading.Thread.start = traced_start
+    concurrent.futures.ThreadPoolExecutor.submit = lambda pool, function, *args: submit(pool, call, function, *args)
+"""
+
+
+@pytest.mark.parametrize(
+    "tracers",
+    [[SENTRY], [OPENTELEMETRY], [SENTRY, OPENTELEMETRY], [OPENTELEMETRY, SENTRY], [HOME_MADE]],
+    ids=["sentry", "opentelemetry", "both", "both-reversed", "home-made"],
+)
+def test_tracers_change_neither_function_nor_creator(project, tracers):
+    project.write("tracing.py", "".join(tracers))
+    project.tests("""
+        busy = threading.Event()
+
+        async def follow():
+            await asyncio.sleep(60)
+
+        def upload():
+            busy.set()
+            threading.Event().wait()
+
+        async def test_it():
+            import tracing
+            kept.append(asyncio.create_task(follow()))
+            kept.append(asyncio.gather(follow()))
+            Spooler().start()
+            kept.append(pool := concurrent.futures.ThreadPoolExecutor(1))
+            pool.submit(upload)
+            busy.wait()
+            kept.append(subprocess.Popen(["sleep", "60"]))
+    """)
+    leaks = [leak for leak in project.run("--leakguard-grace=0").leaks if not leak["exempt"]]
+    assert [(leak["function"], leak["created_by"]["function"]) for leak in leaks] == [
+        *[("test_it.follow", "test_it.test_it")] * 2,
+        ("workers.Spooler.spool", "workers.Spooler.start"),
+        ("test_it.upload", "test_it.test_it"),
+        ("sleep", "test_it.test_it"),
+    ]
+    assert leaks[0]["stack"][0]["function"] == "test_it.follow"
+
+
+def test_an_entry_that_names_a_wrapper_is_shown_the_new_spelling(project):
+    project.write("conftest.py", HOME_MADE)
+    project.write("exemptions.toml", "version = 1\n[[exemption]]\nfunction = 'conftest.spanned'\nreason = 'old'\n")
+    project.tests("async def test_it():\n    Pump().start()")
+    result = project.run()
+    assert (result.status, "now spelled workers.Pump.drain" in result.output) == (1, True)
