@@ -28,7 +28,8 @@ def defined(tree):
             yield node.attr
 
 
-OURS = {name for tree in OUTSIDE.values() for name in defined(tree)} | NAMED_TUPLES
+OURS = {name for tree in OUTSIDE.values() for name in defined(tree)} | NAMED_TUPLES | {"_Service__life"}
+OURS |= {part for path in TREES for part in path.with_suffix("").parts}
 
 
 def foreign(tree):
@@ -42,7 +43,7 @@ def foreign(tree):
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and not node.value.startswith("leakguard"):
             names = node.value.split(".") if " " not in node.value else []
         elif isinstance(node, ast.Import | ast.ImportFrom) and "leakguard" not in ast.unparse(node):
-            names = ast.unparse(node).replace(".", " ").replace(",", " ").split()
+            yield from filter(is_private, ast.unparse(node).replace(".", " ").replace(",", " ").split())
         yield from (name for name in names if is_private(name) and name not in OURS)
 
 

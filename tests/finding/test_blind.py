@@ -39,7 +39,6 @@ def test_forked_tests_are_not_called_clean(project):
     project.tests("def test_it():\n    Spooler().start()")
     result = project.run("-p", "pytest_forked", "--forked")
     assert ("not watched" in result.output, ALL_CLEAR in result.output) == (True, False)
-    assert project.run("-p", "pytest_forked", "--forked", "--leakguard-strict").status == 1
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,8 @@ OPENTELEMETRY = """
 """
 HOME_MADE = """
     import asyncio, concurrent.futures, threading
-    create_task, start, submit = asyncio.create_task, threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit
+    create_task, start = asyncio.create_task, threading.Thread.start
+    submit = concurrent.futures.ThreadPoolExecutor.submit
 
     async def spanned(coroutine):
         return await coroutine
@@ -139,7 +140,7 @@ HOME_MADE = """
         thread.run = lambda: run()
         start(thread)
 
-    asyncio.create_task = lambda coroutine: create_task(spanned(coroutine))
+    asyncio.create_task = lambda coroutine, **options: create_task(spanned(coroutine), **options)
     threading.Thread.start = traced_start
     concurrent.futures.ThreadPoolExecutor.submit = lambda pool, function, *args: submit(pool, call, function, *args)
 """

@@ -12,14 +12,17 @@ _DEPTH = range(200)
 _MOST_PLACES = 20_000  # a program may compile code for ever
 
 
+def mentions(code: CodeType, name: str) -> bool:
+    return name in code.co_names or any(type(each) is CodeType and mentions(each, name) for each in code.co_consts)
+
+
 def sweep_site(caller: FrameType, fixture: str | None) -> Place | None:
     """The place of a call to `asyncio.all_tasks`, if the suite's own teardown makes it in order to cancel them.
 
     That is the running `fixture`, a `tearDown`, or a helper in their file or in a conftest. A service's shutdown code
     that they call is none of these.
     """
-    codes = (caller.f_code, *(each for each in caller.f_code.co_consts if type(each) is CodeType))
-    if role_of(caller) != USER or not any("cancel" in code.co_names for code in codes):
+    if role_of(caller) != USER or not mentions(caller.f_code, "cancel"):
         return None
     is_helper = "." not in caller.f_code.co_qualname.rpartition("<locals>.")[2]  # no method
     frame: FrameType | None = caller

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from leakguard._core import findings
 from leakguard._core.ledger import Owner
 from leakguard._core.session import Session
-from leakguard._core.sites import sweep_site
+from leakguard._core.sites import mentions, sweep_site
 from leakguard._judge import waiting
 from leakguard._judge.suspects import Suspect, Trial
 
@@ -55,5 +55,6 @@ class CatchAll:
 
 def give_grace(session: Session, test: Owner, fixture: Any) -> None:
     """Before the teardown of a fixture that sweeps. Inside it the loop is running, so it cannot be turned there."""
-    if {"all_tasks", "cancel"} <= set(getattr(getattr(inspect.unwrap(fixture), "__code__", None), "co_names", ())):
+    code = getattr(inspect.unwrap(fixture), "__code__", None)
+    if code is not None and mentions(code, "all_tasks") and mentions(code, "cancel"):
         waiting.wait_only(Trial(session, _WHEN, test.since, lambda owner: owner.lead is test))

@@ -31,7 +31,9 @@ _TRUSTED |= {"linecache", "selectors", "traceback"}  # the outer two serve debug
 _TRUSTED_IN_LOOP = {"_call_soon", "_run_once", "_check_thread", "call_at", "call_later", "call_soon", "create_future"}
 _TRUSTED_IN_LOOP |= {"run_forever", "_run_forever_setup", "_run_forever_cleanup", "_set_coroutine_origin_tracking"}
 _BUDGET = 20_000  # events in one turn. Watching slows heavy work, so we give up on that.
-_CALLS = {dis.opmap.get("CALL"), dis.opmap.get("CALL_FUNCTION_EX")}
+_CALLS = {dis.opmap["CALL"]: 10, dis.opmap["CALL_FUNCTION_EX"]: 2}  # with their sizes in Python 3.11
+_AWAIT = [dis.opmap[name] for name in ("GET_AWAITABLE", "LOAD_CONST", "SEND")]
+_trusted: dict[int, CodeType] = {}  # by id
 _monitoring: Any = getattr(sys, "monitoring", None)  # new in Python 3.12
 _TOOL = 4  # one of the two ids that Python has not assigned
 
@@ -60,7 +62,9 @@ def is_closed(callee: Any) -> bool:
 def _is_trusted(frame: FrameType) -> bool:
     module = module_of(frame)
     in_loop = module == "asyncio.base_events" and frame.f_code.co_name in _TRUSTED_IN_LOOP
-    return in_loop or module in _TRUSTED or module.startswith("leakguard._")
+    if in_loop or module in _TRUSTED or module.startswith("leakguard._"):
+        _trusted[id(frame.f_code)] = frame.f_code
+    return id(frame.f_code) in _trusted
 
 
 class Watcher:
@@ -71,6 +75,8 @@ class Watcher:
         self._left = _BUDGET  # 0 once we have given up
         self._resting = False
         self._unheard: tuple[FrameType, int] | None = None  # a call that has begun, of which no event has told
+        self._after = 0  # the offset of the instruction after it
+        self._depth = 0  # of traced frames
 
     def run(self, work: Callable[[], object]) -> bool:
         """False if calls cannot be watched, since a profiler or a debugger is in the way. Then `work` is not run."""
@@ -81,7 +87,6 @@ class Watcher:
         if _monitoring is None:
             try:
                 sys.settrace(self._entered)
-                sys.setprofile(self._profiled)
                 work()
             finally:
                 sys.setprofile(None)
@@ -126,9 +131,11 @@ class Watcher:
 
     def _entered(self, frame: FrameType, event: str, argument: object) -> Any:
         self._unheard = None
-        if not self._left or self._resting or _is_trusted(frame):
+        if id(frame.f_code) in _trusted or not self._left or self._resting or _is_trusted(frame):
             return None
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
+        self._depth += 1
+        sys.setprofile(self._profiled)
         return self._stepped
 
     def _profiled(self, frame: FrameType, event: str, callee: object) -> None:
@@ -137,18 +144,24 @@ class Watcher:
             self._heard(is_closed(callee))
 
     def _stepped(self, frame: FrameType, event: str, argument: object) -> Any:
+        opcode = frame.f_code.co_code[frame.f_lasti] if event == "opcode" else None
+        if self._unheard is not None and opcode in _AWAIT and frame.f_code.co_code[self._after] == _AWAIT[0]:
+            return self._stepped  # a coroutine is first heard of as it is awaited
         unheard, self._unheard = self._unheard, None
         self._heard(unheard is None or _is_closed_by_name(*unheard))
         if event == "return" or not self._left:
             frame.f_trace_lines, frame.f_trace_opcodes, frame.f_trace = True, False, None
+            self._depth -= 1
+            if not self._depth:
+                sys.setprofile(None)
             return None
-        if event == "opcode" and frame.f_code.co_code[frame.f_lasti] in _CALLS:
-            self._unheard = frame, frame.f_lasti
+        if opcode in _CALLS:
+            self._unheard, self._after = (frame, frame.f_lasti), frame.f_lasti + _CALLS[opcode]
         return self._stepped
 
 
 def _is_closed_by_name(frame: FrameType, offset: int) -> bool:
-    """For a call that gave no event: to a class, to a coroutine function, or to something that hides a built-in."""
+    """For a call that gave no event, as to a class or to a partial of a built-in."""
     first, *attributes = _callee_names(frame.f_code).get(offset) or [""]
     scopes = (frame.f_locals, frame.f_globals, vars(builtins))
     callee = next((scope[first] for scope in scopes if first in scope), None)

@@ -6,6 +6,8 @@ from typing import Any
 
 import pytest
 
+TESTS_OWN_LOOP = "_function_scoped_runner"  # pytest-asyncio's fixture for one test's loop
+
 
 def stop_rewriting_asserts(config: pytest.Config, package: str) -> None:
     """pytest rewrites every module of a plugin's package, and where it cannot cache that, on every run."""

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 get_ident, getframe = _thread.get_ident, sys._getframe
 RLock: TypeAlias = _thread.RLock
 running_loop: Callable[[], Any] = _get_running_loop
+set_running_loop = _set_running_loop
 FREE_THREADED = "t" in getattr(sys, "abiflags", "") or "free-threading" in sys.version
 
 

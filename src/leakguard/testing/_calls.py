@@ -6,12 +6,11 @@ import contextvars
 import inspect
 import signal
 import threading
-from _thread import get_ident
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from leakguard._observe.originals import Real, off_loop
+from leakguard._runtime.real import Real, get_ident, set_running_loop, off_loop
 
 Method = Callable[[], Any]
 
@@ -101,7 +100,7 @@ class Caller:
 
         def call(method: Method, outcome: "Future[Any]") -> None:
             barrier.wait()
-            asyncio._set_running_loop(self._loop)
+            set_running_loop(self._loop)
             try:
                 outcome.set_result(method())
             except BaseException as error:

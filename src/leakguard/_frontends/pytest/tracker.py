@@ -17,6 +17,7 @@ from leakguard._judge import catch_all, records, waiting
 from leakguard._judge.suspects import Trial, note_stragglers
 from leakguard._model import InputError, Outcome
 from leakguard._report.terminal import error_text
+from leakguard._runtime.pytest_internals import TESTS_OWN_LOOP
 
 
 class Tracker:
@@ -64,8 +65,7 @@ class Tracker:
     ) -> Generator[None, object, object]:
         __tracebackhide__ = True
         owner = None
-        # pytest-asyncio's loop for one test is that test's own.
-        if fixturedef.argname != "_function_scoped_runner" and self._item is not None and self._watch.open:
+        if fixturedef.argname != TESTS_OWN_LOOP and self._item is not None and self._watch.open:
             with self._session.contain:
                 owner = self._enter_fixture(fixturedef, request, self._item)
         if owner is None:
@@ -147,7 +147,7 @@ class Tracker:
         """Here, not in `makereport`: the outcome is final, and a plugin that reruns failures has had its say."""
         item = self._item
         if item is None or not self._watch.open:  # it ran in another process, or this is a forked child
-            if report.when == "call" and item is None and not hasattr(report, "node"):  # xdist's workers are watched
+            if report.when not in ("setup", "teardown") and not hasattr(report, "node"):  # xdist's workers are watched
                 self._watch.unwatched.add("tests that ran in other processes, as under --forked")
             return
         if report.outcome != "passed":
