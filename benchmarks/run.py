@@ -8,7 +8,7 @@ from pathlib import Path
 
 from measure import Case, Sample
 from tools import LEAKGUARD, PEERS, PLAIN
-from workloads import GROUPS, Workload
+from workloads import COMPARED, GROUPS, Workload
 
 
 def row(*cells: object) -> None:
@@ -33,45 +33,40 @@ def time_workload(workload: Workload, cases: list[Case], rounds: int, limit: flo
                     samples[case].append(sample)
     plain = samples[cases[0]]
     seconds, memory = (statistics.median(getattr(each, field) for each in plain) for field in ("wall", "memory"))
-    row(workload.name, PLAIN.name, f"{seconds:.2f} s", "", f"{memory / 1024:.0f} MiB", "", "")
+    row(workload.name, PLAIN.name, f"{seconds:.2f} s", "", f"{memory / 1024:.0f} MiB", "")
     for case in cases[1:]:
         if case not in samples:
-            row("", case.tool.name, f"cut off at {limit:g} s", "", "", "", "")
+            row("", case.tool.name, f"cut off at {limit:g} s", "", "", "")
             continue
         found = "/".join(f"{number:,}" for number in sorted({sample.found for sample in samples[case]}))
         ratios = (ratio(samples[case], plain, field) for field in ("wall", "cpu", "memory"))
-        target = workload.target if case.tool is LEAKGUARD else None
-        row("", case.tool.name, *ratios, f"{found} of {workload.leaks:,}", target or "")
+        row("", case.tool.name, *ratios, f"{found} of {workload.leaks:,}")
 
 
 def count_workload(workload: Workload, cases: list[Case]) -> None:
     with ThreadPoolExecutor(2) as pool:
         plain, ours = pool.map(Case.count_instructions, cases)
-    row(workload.name, f"{plain / 1e6:,.0f}", f"{ours / 1e6:,.0f}", f"{ours / plain:.3f}", workload.target or "")
+    row(workload.name, f"{plain / 1e6:,.0f}", f"{ours / 1e6:,.0f}", f"{ours / plain:.3f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("group", nargs="?", choices=GROUPS, default="targets")
+    parser.add_argument("group", nargs="?", choices=GROUPS, default="usual")
     parser.add_argument("-k", default="", help="only workloads whose name contains this")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--limit", type=float, default=20, help="seconds after which a peer is cut off")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--instructions", action="store_true", help="count with callgrind instead of timing")
     options = parser.parse_args()
-    with_peers = options.group == "targets" and not (options.no_peers or options.instructions)
+    with_peers = options.group == "usual" and not (options.no_peers or options.instructions)
     pythons = {tool: tool.install() for tool in [PLAIN, LEAKGUARD, *(PEERS if with_peers else ())]}
     heads = ["tool", "wall", "CPU", "peak memory", "leaks found"]
-    heads = [
-        "workload",
-        *(["plain, millions", "leakguard, millions", "ratio"] if options.instructions else heads),
-        "target",
-    ]
+    heads = ["workload", *(["plain, millions", "leakguard, millions", "ratio"] if options.instructions else heads)]
     row(*heads)
     row(*["---"] * len(heads))
     for workload in [each for each in GROUPS[options.group] if options.k in each.name]:
         with tempfile.TemporaryDirectory() as folder:
-            tools = list(pythons) if workload.options else [PLAIN, LEAKGUARD]
+            tools = list(pythons) if workload in COMPARED else [PLAIN, LEAKGUARD]
             cases = [Case(tool, pythons[tool], workload, Path(folder, str(n))) for n, tool in enumerate(tools)]
             if options.instructions:
                 count_workload(workload, cases)

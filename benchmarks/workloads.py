@@ -7,7 +7,6 @@ class Workload(NamedTuple):
     name: str
     source: str
     leaks: int = 0
-    target: float | None = None
     options: tuple[str, ...] = ()  # for leakguard alone; with none of them, it is installed but off
     exemptions: str | None = None
 
@@ -98,26 +97,28 @@ def exemptions(entries: int) -> str:
     return "".join(f'[[exemption]]\nfunction = "{function}"\nreason = "Known."\n' for function in functions)
 
 
-TARGETS = [
-    Workload("2,000 trivial async tests", trivial(2_000), 0, 1.05, ON),
-    Workload("200,000 short tasks", short_tasks(200_000), 0, 1.25, ON),
-    Workload("200 tests that each leak a task", leaking(200), 200, 1.5, ON),
-    Workload("one test that leaks 10,000 tasks", leaking(1, 10_000), 10_000, 2, ON),
-    Workload("2,000 trivial tests, installed but off", trivial(2_000), 0, 1.01),
-]
+ALL = (*ON, "--leakguard-kinds=all")
 PER_TEST = (*ON, "--leakguard-scope=test")
+COMPARED = [
+    Workload("2,000 trivial async tests", trivial(2_000), 0, ON),
+    Workload("200,000 short tasks", short_tasks(200_000), 0, ON),
+    Workload("200 tests that each leak a task", leaking(200), 200, ON),
+    Workload("one test that leaks 10,000 tasks", leaking(1, 10_000), 10_000, ON),
+]
+ALONE = [
+    Workload("40 tests that each leak a 10 ms poller", leaking(40, waits="asyncio.sleep(0.01)"), 40, ON),
+    Workload("40 tests that each leak a task on uvloop", on_uvloop(40), 40, ON),
+    Workload("2,000 trivial tests, all kinds", trivial(2_000), 0, ALL),
+    Workload("200,000 short tasks, all kinds", short_tasks(200_000), 0, ALL),
+    Workload("2,000 trivial tests, installed but off", trivial(2_000)),
+]
 SCALE = [
-    Workload("20,000 trivial async tests", trivial(20_000), 0, 1.05, ON),
-    Workload("2,000,000 short tasks", short_tasks(2_000_000), 0, 1.25, ON),
-    Workload("2,000 tests that each leak a task", leaking(2_000), 2_000, 1.5, ON),
-    Workload("one test that leaks 100,000 tasks", leaking(1, 100_000), 100_000, 2, ON),
-    Workload("2,000 leaking tests, 1,000 exemptions", leaking(2_000), 2_000, 1.5, ON, exemptions(1_000)),
-    Workload("2,000 tests beside 1,000 held tasks, test scope", held_by_fixture(2_000, 1_000), 0, None, PER_TEST),
-    Workload("2,000 tests beside 10,000 held tasks, test scope", held_by_fixture(2_000, 10_000), 0, None, PER_TEST),
-    Workload("2,000 tests with fixtures that use trio's threads", beside_cached_workers(2_000), 0, None, ON),
+    Workload("20,000 trivial async tests", trivial(20_000), 0, ON),
+    Workload("2,000,000 short tasks", short_tasks(2_000_000), 0, ON),
+    Workload("2,000 tests that each leak a task", leaking(2_000), 2_000, ON),
+    Workload("one test that leaks 100,000 tasks", leaking(1, 100_000), 100_000, ON),
+    Workload("2,000 leaking tests, 1,000 exemptions", leaking(2_000), 2_000, ON, exemptions(1_000)),
+    Workload("2,000 tests beside 10,000 held tasks, test scope", held_by_fixture(2_000, 10_000), 0, PER_TEST),
+    Workload("2,000 tests with fixtures that use trio's threads", beside_cached_workers(2_000), 0, ON),
 ]
-COSTLY = [
-    Workload("10 tests that leak a 10 ms poller", leaking(10, waits="asyncio.sleep(0.01)"), 10, None, ON),
-    Workload("10 tests that leak a task on uvloop", on_uvloop(10), 10, None, ON),
-]
-GROUPS = {"targets": TARGETS, "scale": SCALE, "costly": COSTLY}
+GROUPS = {"usual": [*COMPARED, *ALONE], "scale": SCALE}

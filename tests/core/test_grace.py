@@ -170,6 +170,15 @@ def test_a_chain_that_renews_during_its_verdict_counts_once_and_hides_no_other()
     assert world.play() == ["tick", "tock"]
 
 
+def test_a_chain_that_is_between_generations_at_the_end_of_every_burst_is_found():
+    world = World(grace=0)
+    world.start("tick")
+    world.busy, world.here = True, (world.owner,)
+    for turn in range(BURST, 100_000, BURST + 1):
+        world.script |= {turn: lambda: end(world.all[-1]), turn + 1: lambda: world.start("tick")}
+    assert (world.play(), world.turns < 3 * BURST) == (["tick"], True)
+
+
 def test_a_job_that_a_worker_has_yet_to_pick_up_is_waited_for():
     world = World(grace=0)
     job = world.start("job")

@@ -63,7 +63,7 @@ class Grace:
         self._start = clock()
         self._open: dict[tuple[int, Owner], Suspect] = {}  # the undecided, by serial and owner
         self._turns = 0  # in this state, or since the last look
-        self._collected = False
+        self._collected = self._has_waited = False
         self._judged_at: dict[Owner, int] = {}  # the newest serial that its first verdict took in
         self._closing_at = 0.0  # the time by which CLOSING tells who is overdue
         self._on_trial: set[Owner] = set()
@@ -107,25 +107,35 @@ class Grace:
         busy = self._schedulers.is_busy()
         if busy is not False and self._turns < BURST:
             return 0
-        self._turns, elapsed = 0, self._elapsed
-        graces = {owner.grace for _, owner in self._open}
-        left = max(graces) - elapsed
+        self._turns, self._has_waited = 0, True
+        left = max(owner.grace for _, owner in self._open) - self._elapsed
         # Asked before the suspects are listed: if all is quiet now, none of them can end after that.
-        quiet = left > 0 and self._schedulers.is_quiet(left)
-        if not (suspects := self._look()):
-            return self._enter(State.BETWEEN)
-        kinds, owners = {each.kind for each in suspects}, {each.owner for each in suspects}
-        collectable = any(kind.collectable for kind in kinds)
-        if not self._docket.convicts and (quiet or left <= 0):
+        quiet_for = left if left > 0 and self._schedulers.is_quiet(left) else None
+        return self._decide(suspects, quiet_for, busy) if (suspects := self._look()) else self._enter(State.BETWEEN)
+
+    def _between(self) -> float:
+        if not (suspects := self._look()) and (pause := self._while_renewing()) is not None:
+            return pause
+        if not (suspects := suspects or self._look()):
             return self._enter(State.OVER)
-        if not self._collected and self._docket.convicts and (quiet or left <= elapsed) and collectable:
+        self._enter(State.WAITING)
+        # A chain could be between two generations at the end of every burst, so its time is checked here too.
+        return self._decide(suspects, None, True) if self._has_waited else 0
+
+    def _decide(self, suspects: list[Suspect], quiet_for: float | None, busy: bool | None) -> float:
+        elapsed, kinds, owners = self._elapsed, {each.kind for each in suspects}, {each.owner for each in suspects}
+        left = max(owner.grace for owner in owners) - elapsed
+        quiet = quiet_for is not None and quiet_for >= left
+        if not self._docket.convicts:
+            return self._enter(State.OVER) if quiet or left <= 0 else 0 if busy else PAUSE
+        if not self._collected and (quiet or left <= elapsed) and any(kind.collectable for kind in kinds):
             self._schedulers.collect_garbage()  # it is slow, so it comes late, and its time does not count
             self._collected, self._start = True, self._clock() - elapsed
             return 0
-        if quiet and all(kind.foreseeable for kind in kinds) and all(each.grace <= max(graces) for each in owners):
+        if quiet and all(kind.foreseeable for kind in kinds):
             self._convict(suspects)
             return self._enter(State.OVER)
-        self._closing_at = self._allow_for_handover(suspects, elapsed) if self._docket.convicts else -1
+        self._closing_at = self._allow_for_handover(suspects, elapsed)
         if overdue := {owner.lead for owner in owners if owner.grace <= self._closing_at}:
             self._enter(State.CLOSING)
             for lead in overdue:
@@ -134,11 +144,6 @@ class Grace:
             return self._close(suspects)
         self._schedulers.hurry(min(owner.grace for owner in owners) - elapsed, suspects)
         return 0 if busy or self._elapsed - elapsed > PAUSE else PAUSE
-
-    def _between(self) -> float:
-        if not self._look() and (pause := self._while_renewing()) is not None:
-            return pause
-        return self._enter(State.WAITING if self._open or self._look() else State.OVER)
 
     def _close(self, suspects: list[Suspect] | None = None) -> float:
         self._convict_overdue(self._look() if suspects is None else suspects)
