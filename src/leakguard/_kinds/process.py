@@ -19,7 +19,7 @@ from leakguard._runtime.real import get_ident, running_loop
 
 def kinds(session: Session) -> list[Kind[Any]]:
     kind = Processes(session)
-    return [kind, kind.jobs]
+    return [kind.jobs, kind]  # jobs first, since each is reported in place of its worker
 
 
 class Child:

@@ -17,7 +17,7 @@ from leakguard._runtime.threads import CACHE_WORKERS, POOL_WORKER
 
 def kinds(session: Session) -> list[Kind[Any]]:
     kind = Threads(session)
-    return [kind, kind.jobs]
+    return [kind.jobs, kind]  # jobs first, since each is reported in place of its worker
 
 
 class Started(Pooled):
