@@ -30,6 +30,7 @@ class Kind(Generic[AnyOrigin]):
     foreseeable = True  # it can end only through code that runs in this interpreter
     on_loops = True  # `loop_of` may name a loop
     collectable = True  # collecting garbage may end it, as when a dropped pool dismisses its workers
+    comes_first = False  # it is judged before the other kinds, since one of theirs may be part of it
 
     def __init__(self, session: "Session") -> None:
         self.session = session
@@ -122,6 +123,10 @@ class Kind(Generic[AnyOrigin]):
     def asleep(self, deadline: float) -> Callable[[], bool] | None:
         """If none of this kind can wake a suspect before `deadline`: a check that this is still so."""
         return lambda: True
+
+    def is_beyond_help(self, origin: AnyOrigin, thing: Any, seconds: float) -> bool:
+        """Whether nothing on its loop can end it within `seconds`, though the loop may have sockets to watch."""
+        return False
 
     def can_act_unseen(self) -> bool:
         """Whether one may change this process's memory from outside, so that only real time shows what follows."""

@@ -19,6 +19,7 @@ from leakguard._runtime.real import Real, running_loop
 __all__ = ["Schedulers", "checkpoint", "running_loop"]
 
 _FUTURES = (Future, concurrent.futures.Future)
+_IN_FLIGHT = 0.05  # seconds for what a peer has already sent, such as the end of a connection, to arrive
 
 
 @types.coroutine
@@ -49,9 +50,10 @@ class Schedulers:
     ) -> None:
         self._session, self._loops, self._since, self._is_due, self._closing = session, turned, since, is_due, closing
         self._hurry = Hurry(closing) if closing is not None and turned and not inside else None
+        self._began, self._waived = Real.clock(), 0.0
 
     def clock(self) -> float:
-        return Real.clock() + (self._hurry.skipped if self._hurry else 0)
+        return Real.clock() + self._waived + (self._hurry.skipped if self._hurry else 0)
 
     def pause(self, seconds: float) -> None:
         if seconds:
@@ -84,6 +86,9 @@ class Schedulers:
         return None not in proofs and loops_agree() and all(proof is not None and proof() for proof in proofs)
 
     def hurry(self, seconds: float, suspects: Sequence[Any]) -> None:
+        if Real.clock() > self._began + _IN_FLIGHT and self._are_beyond_help(seconds, suspects):
+            self._waived += seconds
+            return
         if (hurry := self._hurry) is None:
             return
         (kind, origin, thing, _), session = suspects[0], self._session
@@ -91,6 +96,15 @@ class Schedulers:
             each.can_act_unseen() for each in session.kinds
         ):
             hurry.run(seconds, lambda: kind.is_live(origin, thing))
+
+    def _are_beyond_help(self, seconds: float, suspects: Sequence[Any]) -> bool:
+        def loops_agree() -> bool:
+            return all(kind.is_beyond_help(origin, thing, seconds) for kind, origin, thing, _ in suspects)
+
+        if self._closing is None:
+            return self._only_loops_move(seconds, loops_agree)
+        # No thread can count on reaching a loop that is closing, except a job that its runner waits for.
+        return loops_agree() and not any(kind.holds_up(self._closing) for kind in self._session.kinds)
 
     # A leak may be between two generations: a task has ended, and a callback is about to start the next.
     # Nothing is alive at that moment, so a list of suspects would miss it.

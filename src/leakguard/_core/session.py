@@ -57,7 +57,7 @@ class Session:
     def _load(self, names: Iterable[str]) -> list[Kind[Any]]:
         modules = [importlib.import_module(f"leakguard._kinds.{name.replace('-', '_')}") for name in names]
         kinds = [kind for module in modules for kind in module.kinds(self)]
-        self.kinds = [*self.kinds, *kinds]
+        self.kinds = sorted([*self.kinds, *kinds], key=lambda kind: not kind.comes_first)
         return kinds
 
     def _install(self, kinds: list[Kind[Any]]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from leakguard._core.kind import Kind
 from leakguard._core.ledger import Origin
 from leakguard._core.session import Session
-from leakguard._runtime import loops, names
+from leakguard._runtime import clients, loops, names
 from leakguard._runtime.places import USER, role_of
 from leakguard._runtime.real import getframe
 
@@ -36,7 +36,7 @@ class Timers(Kind[_Scheduled]):
         if caller.f_code.co_name == "call_later" and caller.f_back is not None:
             caller = caller.f_back
         # The timer inside `asyncio.sleep` or a timeout is part of the task that waits on it.
-        if role_of(caller) == USER and type(handle).__name__ == "TimerHandle":
+        if role_of(caller) == USER and type(handle).__name__ == "TimerHandle" and not clients.is_housekeeping(caller):
             target = loops.callback_behind(args[2] if len(args) > 2 else kwargs["callback"], args[3:])
             origin = self.session.origins.trace(_Scheduled, handle)
             origin.loop, origin.named = weakref.ref(args[0]), target._replace(bound_to=None)
