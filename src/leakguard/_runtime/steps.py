@@ -1,0 +1,215 @@
+"""Times each step that a loop runs: one call of a callback, or one stretch of a task between two awaits."""
+
+import _thread
+import asyncio
+import gc
+import os
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from contextvars import Context
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple
+
+from leakguard._observe.originals import Real
+from leakguard._observe.patches import Function, Patches
+from leakguard._runtime import meters
+from leakguard._runtime.watchdog import Lane, Reading, Sample, Step, Watchdog, is_ours, position_of
+
+_watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
+
+
+class LongStep(NamedTuple):
+    callback: Any  # or its task; None if only the samples tell
+    context: Context | None  # if it is not the current one
+    start: Reading
+    samples: Sequence[Sample]
+    queued: float  # how long its thread waited for a core
+    tick: float
+
+
+class _Local(_thread._local):
+    lane: Any = None
+
+
+class Steps:
+    """Calls `report`, on the loop's own thread, with each step that took `least` seconds."""
+
+    def __init__(self, patches: Patches, report: Callable[[LongStep], None]) -> None:
+        self._patches, self._report = patches, report
+        self._local, self._least = _Local(), 0.1
+        self._callers = {_Timed.__call__.__code__, asyncio.Handle._run.__code__}
+        self.watchdog = Watchdog(self._callers, patches.fault)
+        self.watchdog.unseen.add(Steps._end.__code__)
+        _watchdogs.add(self.watchdog)
+        gc.callbacks.append(self.watchdog.note_collection)
+        patches.wrap(asyncio.Handle, "_run", self._time_handles)
+        patches.after(BaseProcess, "start", self._resume)
+
+    def set_least(self, seconds: float) -> None:
+        self._least, self.watchdog.tick = seconds, min(max(seconds / 10, 0.002), 0.01)
+
+    def close(self) -> None:
+        self.watchdog.stop()
+        if self.watchdog.note_collection in gc.callbacks:
+            gc.callbacks.remove(self.watchdog.note_collection)
+
+    def watch_uvloop(self, cls: type) -> None:
+        """Its handles are compiled, so each callback is wrapped as it is scheduled. `call_at` calls `call_later`."""
+        self._patches.wrap(cls, "call_soon", lambda original: self._time_scheduled(original, 1))
+        self._patches.wrap(cls, "call_soon_threadsafe", lambda original: self._time_scheduled(original, 1))
+        self._patches.wrap(cls, "call_later", lambda original: self._time_scheduled(original, 2))
+        self._patches.wrap(cls, "run_forever", self._watch_run)
+
+    def cut(self) -> None:
+        """Report this thread's running step as far as it has got, and take the rest for a new one."""
+        if asyncio._get_running_loop() is None:
+            if self._local.lane is not None:
+                self._end_unannounced(self._local.lane)
+            return
+        lane = self._local.lane or self._new_lane()
+        if lane.began and Real.clock() - lane.began >= self._least:
+            self._end(lane)
+        self._renew(lane)
+        if lane.began:
+            lane.began = Real.clock()
+        else:  # it began before our patches
+            task = asyncio.current_task()
+            entry = getattr(task and task.get_coro(), "cr_frame", None) or sys._getframe(1)
+            while is_ours(position_of(entry)) and entry.f_back is not None:
+                entry = entry.f_back
+            step = Step(lane.reading, lane.queued, entry)
+            step.task = task
+            lane.unannounced.append(step)
+            lane.due = 0.0
+
+    def _time_handles(self, original: Function) -> Function:
+        """The hot path. `_Timed` does the same for uvloop."""
+        local, clock = self._local, Real.clock
+
+        def run(handle: Any) -> None:
+            __tracebackhide__ = True
+            lane = local.lane or self._new_lane()
+            if (now := clock()) > lane.due:
+                now = self._renew(lane)
+            lane.callback, lane.context, lane.began = handle._callback, handle._context, now
+            try:
+                original(handle)
+            finally:
+                if clock() - now >= self._least:
+                    self._end(lane)
+                lane.began, lane.callback, lane.context, handle = 0.0, None, None, None
+
+        self._callers.add(run.__code__)
+        return run
+
+    def _time_scheduled(self, original: Function, index: int) -> Function:
+        def schedule(*args: Any, **kwargs: Any) -> object:
+            __tracebackhide__ = True
+            if self._patches.active and len(args) > index:
+                return original(*args[:index], _Timed(self, args[index]), *args[index + 1 :], **kwargs)
+            return original(*args, **kwargs)
+
+        return schedule
+
+    def _watch_run(self, original: Function) -> Function:
+        def run_forever(loop: object) -> None:
+            __tracebackhide__ = True
+            lane = self._local.lane or self._new_lane()
+            lane.in_uvloop += 1
+            try:
+                original(loop)
+            finally:
+                lane.in_uvloop -= 1
+                with self._patches:
+                    self._end_unannounced(lane)
+
+        self._callers.add(run_forever.__code__)
+        return run_forever
+
+    def _new_lane(self) -> Lane:
+        lane = self._local.lane = Lane()
+        self.watchdog.lanes[lane.ident] = lane
+        return lane
+
+    def _renew(self, lane: Lane) -> float:
+        """Take the readings that are too dear for every step. Returns the time."""
+        if self._patches.active:
+            with self._patches:
+                self._end_unannounced(lane)
+                self.watchdog.start()
+                lane.core, lane.queued = meters.current_core(), meters.time_queued()
+                lane.reading = self.watchdog.read(lane)
+                lane.due = lane.reading.at + self.watchdog.tick
+        return Real.clock()
+
+    def _resume(self, *ignored: object) -> None:
+        """The step that has forked may go on to wait for its child."""
+        if self._local.lane is not None and self._local.lane.began:
+            self.watchdog.start()
+
+    def _end(self, lane: Lane) -> None:
+        if not (self._patches.active and lane.began):  # a loop that ran inside this step has ended it
+            return
+        with self._patches:
+            self.watchdog.catch_up()
+            step, lane.step = lane.step, None
+            if step is None or step.start.at != lane.began:
+                step = Step(lane.start(), lane.queued)
+            samples = step.samples[:]
+            samples.append(Sample(self.watchdog.read(lane), samples[-1].stack if samples else (), 0, True))
+            self._tell(lane.callback, lane.context, step, samples)
+
+    def _end_unannounced(self, lane: Lane) -> None:
+        while lane.unannounced:
+            step = lane.unannounced.pop(0)
+            step.entry = None
+            if self._patches.active and step.samples and step.samples[-1].reading.at - step.start.at >= self._least:
+                self._tell(step.task, None, step, step.samples[:])
+
+    def _tell(self, callback: object, context: Context | None, step: Step, samples: list[Sample]) -> None:
+        queued = 0.0 if step.queued is None else (meters.time_queued() or 0) - step.queued
+        self._report(LongStep(callback, context, step.start, samples, max(queued, 0), self.watchdog.tick))
+
+
+class _Timed:
+    """A callback on uvloop, which prints as the callback does."""
+
+    __slots__ = ("__wrapped__", "_steps")
+
+    def __init__(self, steps: Steps, callback: Function) -> None:
+        self._steps, self.__wrapped__ = steps, callback
+
+    def __call__(self, *args: object) -> None:
+        __tracebackhide__ = True
+        steps = self._steps
+        lane = steps._local.lane or steps._new_lane()
+        if (now := Real.clock()) > lane.due:
+            now = steps._renew(lane)
+        lane.callback, lane.began = self.__wrapped__, now
+        try:
+            self.__wrapped__(*args)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
+            raise
+        finally:
+            if Real.clock() - now >= steps._least:
+                steps._end(lane)
+            lane.began, lane.callback = 0.0, None
+            del self, args
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+
+def _before_fork() -> None:
+    """Python warns of a fork while there are other threads. The next step starts the watchdog again."""
+    for watchdog in _watchdogs:
+        watchdog.stop()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_watchdogs.clear)

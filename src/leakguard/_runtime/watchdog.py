@@ -1,0 +1,243 @@
+"""A thread that looks at what each loop is doing, whenever one step has lasted for a while.
+
+The `threading` module does not know of it, and it calls nothing that tests mock.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import _thread
+import contextlib
+import math
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from leakguard._observe.originals import Real, off_loop
+from leakguard._observe.stacks import of_other_threads
+from leakguard._runtime import meters
+from leakguard._runtime.turns import Turns
+
+Position = tuple[CodeType, int, str]  # code, offset, module
+Stack = tuple[Position, ...]  # outermost first
+
+LATE = 2.5  # ticks
+_PATIENCE = 1.0
+
+
+class Reading(NamedTuple):
+    """The meters of a loop's thread at one moment."""
+
+    at: float
+    cpu: float
+    collecting: float  # the time that the process has spent collecting garbage
+    modules: int
+    others: float | None = None  # the CPU time of the other threads
+
+
+class Sample(NamedTuple):
+    """One look at a step. It speaks for the time since the look before."""
+
+    reading: Reading
+    stack: Stack
+    witnessed: float = math.inf  # for how long, at most, the watchdog is known to have been awake
+    passed_over: bool = False  # the loop's thread let go of the interpreter meanwhile, so it may have been elsewhere
+
+
+class Step:
+    """One run of a task or callback that has been looked at."""
+
+    def __init__(self, start: Reading, queued: float | None, entry: FrameType | None = None) -> None:
+        self.start = start
+        self.queued = queued
+        self.samples: list[Sample] = []
+        self.entry = entry  # if no patch saw the step begin: its outermost frame, until it is seen to have ended
+        self.task: Any = None
+
+
+class Lane:
+    """A thread that runs loops. It writes these fields without a lock, and the watchdog reads them."""
+
+    def __init__(self) -> None:
+        self.ident = _thread.get_ident()
+        self.cpu = meters.cpu_meter()
+        self.began = 0.0  # of the step that is running, which it also identifies
+        self.callback: Any = None
+        self.context: Any = None
+        self.due = 0.0  # a step that begins after this time renews the next three fields first
+        self.reading = Reading(0, 0, 0, 0)
+        self.queued: float | None = None
+        self.core: int | None = None
+        self.step: Step | None = None  # the latest that was looked at
+        self.in_uvloop = 0
+        self.unannounced: list[Step] = []
+        self.glimpsed = 0
+
+    def start(self) -> Reading:
+        """The meters when the running step began. Any CPU time that is in doubt is put before it."""
+        reading = self.reading
+        return reading._replace(at=self.began, cpu=reading.cpu + max(self.began - reading.at, 0))
+
+
+class Watchdog:
+    def __init__(self, callers: set[CodeType], fault: Callable[[Exception], None]) -> None:
+        """`callers` is the code that calls a step, or runs a uvloop."""
+        self.tick = 0.01
+        self.lanes: dict[int, Lane] = {}
+        self.ident: int | None = None
+        self.looked_at = 0.0
+        self._callers, self._fault = callers, fault
+        self.unseen = {Watchdog.note_collection.__code__}  # left off a stack, with all that it calls
+        self._turns = Turns()
+        self._guard = _thread.RLock()
+        self._stop: Callable[[], None] | None = None
+        self._collections = (0.0, 0.0)  # their total time, and when the running one began
+
+    def note_collection(self, phase: str, info: object) -> None:
+        total, since = self._collections
+        now = Real.clock()
+        self._collections = (total, now) if phase == "start" else (total + (since and now - since), 0.0)
+
+    def read(self, lane: Lane) -> Reading:
+        (total, since), now = self._collections, Real.clock()
+        return Reading(now, lane.cpu(), total + (since and now - since), len(sys.modules))
+
+    def start(self) -> None:
+        if self._stop is not None:
+            return
+        with self._guard:
+            if self._stop is not None:
+                return
+            asleep, started, meter = Real.lock(), Real.lock(), list[Callable[[], float]]()
+            with off_loop():
+                asleep.acquire()
+                started.acquire()
+
+            def stop() -> None:
+                with started:
+                    asleep.release()
+                # The system counts a thread for a moment after its function has returned.
+                self._wait_until(lambda: _is_gone(meter[0]) if meters.HAS_THREAD_CLOCKS else self.ident is None)
+
+            self.looked_at = Real.clock()
+            self.ident = Real.start_thread(self._run, (asleep, started, meter))
+            self._stop = stop
+
+    def stop(self) -> None:
+        with self._guard:
+            stop, self._stop = self._stop, None
+            if stop is not None:
+                stop()
+            for lane in [*self.lanes.values()]:
+                lane.due = 0.0
+
+    def catch_up(self) -> None:
+        """If the next look is overdue, let it happen."""
+        looked_at = self.looked_at
+        if self._stop is not None and Real.clock() - looked_at > LATE * self.tick:
+            self._wait_until(lambda: self.looked_at != looked_at)
+
+    @staticmethod
+    def _wait_until(condition: Callable[[], bool]) -> None:
+        deadline = Real.clock() + _PATIENCE
+        while not condition() and Real.clock() < deadline:
+            Real.sleep(0.0001)
+
+    def _run(self, asleep: _thread.LockType, started: _thread.LockType, meter: list[Callable[[], float]]) -> None:
+        try:
+            meter.append(own_cpu := meters.cpu_meter())
+            started.release()
+            if hasattr(_signal, "pthread_sigmask"):  # a signal that the program blocks must stay pending
+                _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+            while True:
+                busy = self._look(own_cpu)
+                latest = max([*self.lanes.values()], key=lambda lane: lane.reading.at, default=None)
+                self._turns.ask(latest and latest.core, busy)
+                if asleep.acquire(timeout=self.tick):
+                    return
+        except Exception as error:
+            self._fault(error)
+        finally:
+            self._turns.reset()
+            self.ident = None
+
+    def _look(self, own_cpu: Callable[[], float]) -> bool:
+        """Returns whether a long step is keeping its thread busy."""
+        now, busy = Real.clock(), False
+        lanes = [
+            (lane, began)
+            for lane in [*self.lanes.values()]
+            if (now - began >= self.tick if (began := lane.began) else lane.in_uvloop or lane.unannounced)
+        ]
+        frames = of_other_threads() if lanes else {}
+        found = [[(frame, position_of(frame)) for frame in self._inner(frames.get(lane.ident))] for lane, _ in lanes]
+        now = Real.clock()
+        witnessed, passed_over = self._turns.account_for(now - self.looked_at)
+        for (lane, began), inner in zip(lanes, map(dict, found), strict=True):
+            try:
+                reading = self.read(lane)
+            except OSError:  # its thread has ended
+                self.lanes.pop(lane.ident, None)
+                continue
+            reading = reading._replace(others=meters.process_cpu() - reading.cpu - own_cpu())
+            step = self._announced(lane, began) if began else self._unannounced(lane, inner, reading)
+            if step is not None and lane.began == began:
+                stack = tuple(inner.values())[[*inner].index(step.entry) if step.entry in inner else 0 :]
+                previous = step.samples[-1] if step.samples else Sample(step.start, ())
+                if stack == previous.stack:
+                    stack = previous.stack  # a long wait then takes little memory
+                step.samples.append(Sample(reading, stack, witnessed + self.tick, passed_over))
+                busy |= reading.cpu - previous.reading.cpu > self.tick / 10
+        self.looked_at = now
+        return busy
+
+    def _inner(self, frame: FrameType | None) -> list[FrameType]:
+        """Those that the loop has called, outermost first."""
+        frames: list[FrameType] = []
+        while frame is not None and frame.f_code not in self._callers:
+            frames.append(frame)
+            if frame.f_code in self.unseen:
+                frames.clear()
+            frame = frame.f_back
+        return frames[::-1]
+
+    @staticmethod
+    def _announced(lane: Lane, began: float) -> Step:
+        step = lane.step
+        if step is None or step.start.at != began:
+            step = lane.step = Step(lane.start(), lane.queued)
+        return step
+
+    @staticmethod
+    def _unannounced(lane: Lane, frames: dict[FrameType, Position], reading: Reading) -> Step | None:
+        """uvloop calls protocols and readers where no patch can see it. While a frame lasts, so does its step."""
+        for step in lane.unannounced[-1:]:
+            if step.entry in frames:
+                return step
+            step.entry = None
+            if not step.samples:
+                with contextlib.suppress(ValueError):  # the loop's thread has taken it
+                    lane.unannounced.remove(step)
+        entry = next((frame for frame, at in frames.items() if lane.in_uvloop and not is_ours(at)), None)
+        # Holding a frame keeps its variables alive, so do that only if it seems to have been there last time too.
+        if entry is not None and id(entry) == lane.glimpsed and not lane.began:
+            lane.unannounced.append(Step(reading, lane.queued, entry))
+            lane.due = 0.0
+        lane.glimpsed = id(entry)
+        return None
+
+
+def position_of(frame: FrameType) -> Position:
+    module = frame.f_globals.get("__name__")
+    return frame.f_code, frame.f_lasti, module if type(module) is str else "<unknown>"
+
+
+def is_ours(position: Position) -> bool:
+    return position[2].startswith("leakguard._")
+
+
+def _is_gone(cpu: Callable[[], float]) -> bool:
+    try:
+        cpu()
+    except OSError:
+        return True
+    return False

@@ -1,0 +1,315 @@
+"""The `blocking` kind: one step that held its loop.
+
+Time is the subject here, so these tests sleep. Each hold is several times the limit, and each clean step a fraction.
+"""
+
+import asyncio
+import os
+import re
+import socket
+import sys
+import threading
+import time
+import warnings
+
+import pytest
+
+import leakguard
+from leakguard._kinds.holds import measure
+from leakguard._runtime.steps import LongStep
+from leakguard._runtime.watchdog import Reading, Sample
+
+ON = "--leakguard-kinds=default,blocking,native-thread"
+APP = """
+    import asyncio, gc, os, re, subprocess, threading, time
+
+    def hash_password(seconds=0.25):
+        time.sleep(seconds)
+
+    def crunch(seconds=0.25):
+        until = time.thread_time() + seconds
+        while time.thread_time() < until:
+            sum(range(10_000))
+            os.urandom(1)  # lets go of the interpreter for an instant
+
+    async def log_in(seconds=0.25):
+        hash_password(seconds)
+
+    async def import_lazily():
+        import slow
+
+    async def collect():
+        class Slow:
+            def __del__(self):
+                time.sleep(0.25)
+        cycle = [Slow()]
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+
+    async def be_stopped():
+        script = f"kill -STOP {os.getpid()}; sleep 0.25; kill -CONT {os.getpid()}"
+        with subprocess.Popen(["sh", "-c", "read go; " + script], stdin=subprocess.PIPE) as child:
+            await asyncio.sleep(0)
+            child.stdin.close()
+            crunch(0.02)
+            await asyncio.to_thread(child.wait)
+"""
+
+
+def nap():
+    time.sleep(0.25)
+
+
+def scan():
+    """One call that holds the interpreter, long enough on any machine."""
+    for length in range(21, 40):
+        start = time.thread_time()
+        re.match(r"(a+)+b", "a" * length)
+        if time.thread_time() - start > 0.15:
+            return
+
+
+def find():
+    return leakguard.find_leaks(kinds=["blocking"])
+
+
+def short(function):
+    return function.rpartition(".")[2]
+
+
+@pytest.fixture(params=["asyncio", "uvloop"])
+def run(request):
+    return pytest.importorskip(request.param).run
+
+
+def test_own_code_that_holds_the_loop_fails_its_test(project):
+    project.write("app.py", APP)
+    project.tests("""
+        import app
+
+        @pytest.fixture
+        async def account():
+            await app.log_in()
+
+        async def test_again_and_again():
+            for seconds in (0.2, 0.35, 0.2):
+                await asyncio.create_task(app.log_in(seconds))
+
+        async def test_works():
+            app.crunch()
+
+        async def test_fixture(account):
+            pass
+
+        def test_frozen():
+            with pytest.importorskip("freezegun").freeze_time("2020-01-01"):
+                asyncio.run(app.log_in())
+    """)
+    result = project.run(ON)
+    found = {short(leak["test"].replace("::", ".")): leak for leak in result.leaks}
+    assert {test: leak["top_function"] for test, leak in found.items()} == {
+        "test_again_and_again": "app.hash_password",
+        "test_works": "app.crunch",
+        "test_fixture": "app.hash_password",
+        "test_frozen": "app.hash_password",
+    }
+    assert (len(result.leaks), result.marked("error"), result.marked("failure")) == (4, sorted(found), [])
+    leak = found["test_again_and_again"]
+    assert (leak["kind"], leak["function"], leak["seconds"] > 0.3) == ("blocking", "app.log_in", True)
+    assert leak["stack"][-1] == {"function": "app.hash_password", "file": "app.py", "line": 5}
+    assert found["test_fixture"]["fixture"] == "account"
+
+
+def test_what_is_no_block(project):
+    project.write("app.py", APP)
+    project.write("slow.py", "import time; time.sleep(0.25)")
+    project.tests("""
+        import app, io, pdb
+
+        @pytest.fixture
+        async def sleepy():
+            time.sleep(0.15)
+
+        async def test_own_body(sleepy):
+            [time.sleep(0.15) for _ in "x"]
+            app.hash_password(0.02)
+
+        def test_no_loop():
+            app.hash_password(0.15)
+
+        async def test_import():
+            await asyncio.create_task(app.import_lazily())
+
+        async def test_collection():
+            await app.collect()
+
+        async def test_stopped():
+            await app.be_stopped()
+
+        async def test_many_short_steps_in_one_turn():
+            await asyncio.gather(*[app.log_in(0.005) for _ in range(40)])
+
+        async def test_debugger():
+            class Thinker(io.StringIO):
+                def readline(self):
+                    time.sleep(0.15)
+                    return "continue\\n"
+            async def debugged():
+                pdb.Pdb(stdin=Thinker(), stdout=io.StringIO(), nosigint=True).set_trace()
+                await asyncio.sleep(0)
+            await asyncio.create_task(debugged())
+
+        async def test_it_cannot_be_seen():
+            assert (threading.enumerate(), len(asyncio.all_tasks())) == ([threading.main_thread()], 1)
+
+        async def test_a_leak_is_still_judged_without_a_wait():
+            Pump().start()
+    """)
+    result = project.run(ON, "--leakguard-grace=3600")
+    assert ([leak["kind"] for leak in result.leaks], result.marked("failure")) == (["task"], [])
+
+
+def test_tasks_callbacks_and_protocols(run):
+    def on_timer():
+        time.sleep(0.25)
+
+    class Parser(asyncio.Protocol):
+        def data_received(self, data):
+            nap()
+            received.set()
+
+    async def scans():
+        scan()
+
+    async def main():
+        loop, (ours, theirs) = asyncio.get_running_loop(), socket.socketpair()
+        await asyncio.create_task(scans())
+        loop.call_later(0.001, on_timer)
+        transport, _ = await loop.create_connection(Parser, sock=ours)
+        with theirs:
+            theirs.send(b"x")
+            await received.wait()
+        await asyncio.sleep(0.01)
+        transport.close()
+
+    received = asyncio.Event()
+    with find() as leaks:
+        run(main())
+    found = {(short(leak.function), short(leak.top_function)) for leak in leaks}
+    assert found == {("scans", "scan"), ("on_timer", "on_timer"), ("data_received", "nap")}
+
+
+def test_a_block_takes_only_its_own_part_of_a_step(run):
+    def before():
+        time.sleep(0.15)
+
+    async def handle():
+        before()
+        async with find() as outer:
+            nap()
+            async with find() as inner:
+                pass
+            await asyncio.sleep(0.15)
+        return outer, inner
+
+    async def main():
+        return await asyncio.create_task(handle())
+
+    outer, inner = run(main())
+    assert ([(short(leak.function), short(leak.top_function)) for leak in outer], inner) == ([("handle", "nap")], [])
+
+
+def test_a_fork_finds_one_thread_and_the_watch_goes_on():
+    async def forks():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            if (child := os.fork()) == 0:
+                os._exit(0)
+        os.waitpid(child, 0)
+        await asyncio.sleep(0)
+        nap()
+        return caught
+
+    alone = len(sys._current_frames()) == 1
+    with find() as leaks:
+        caught = asyncio.run(forks())
+    assert "nap" in [short(leak.top_function) for leak in leaks]
+    assert caught == [] or not alone
+
+
+def test_nothing_is_left_behind():
+    async def main():
+        until = time.thread_time() + 0.03
+        while time.thread_time() < until:
+            pass
+
+    before = (sys._current_frames().keys(), sys.getswitchinterval())
+    with find():
+        asyncio.run(main())
+    assert (sys._current_frames().keys(), sys.getswitchinterval()) == before
+
+
+def test_beside_blockbuster():
+    async def crunch():
+        until = time.thread_time() + 0.25
+        while time.thread_time() < until:
+            pass
+
+    with pytest.importorskip("blockbuster").blockbuster_ctx(), find() as leaks:
+        asyncio.run(crunch())
+    assert [short(leak.function) for leak in leaks] == ["crunch"]
+
+
+@pytest.mark.skipif(not getattr(sys, "_is_gil_enabled", lambda: True)(), reason="no thread holds the interpreter")
+def test_a_step_is_not_blamed_for_another_threads_hold_on_the_interpreter():
+    async def main():
+        thread.start()
+        time.sleep(0.001)
+
+    thread = threading.Thread(target=scan)
+    with find() as leaks:
+        asyncio.run(main())
+        thread.join()
+    assert leaks == []
+
+
+def test_uvloop_logs_a_callback_as_it_would_have():
+    def refuse():
+        raise ValueError
+
+    async def main():
+        loop, seen = asyncio.get_running_loop(), []
+        loop.set_exception_handler(lambda loop, context: seen.append(context))
+        handle = loop.call_soon(refuse)
+        await asyncio.sleep(0)
+        trace = seen[0]["exception"].__traceback__
+        return repr(handle), seen[0]["message"], trace.tb_next.tb_frame.f_code
+
+    run = pytest.importorskip("uvloop").run
+    with find():
+        watched = run(main())
+    assert watched == run(main())
+
+
+HERE = ((nap.__code__, 0, __name__),)
+
+
+@pytest.mark.parametrize(
+    ("looks", "queued", "proved"),
+    [
+        pytest.param([(0.01, 0)] * 30, 0, 0.3, id="asleep"),
+        pytest.param([(0.01, 0)] * 30, 0.28, 0.02, id="waiting for a core"),
+        pytest.param([(0.01, 0.001)] * 30, 0.27, 0.03, id="running now and then"),
+        pytest.param([(0.05, 0.002)] * 10, 0, 0.02, id="stopped again and again"),
+        pytest.param([(0.5, 0.5)], 0, 0.03, id="the machine stood still"),
+    ],
+)
+def test_only_time_that_is_accounted_for_counts(looks, queued, proved):
+    start = reading = Reading(0, 0, 0, 0)
+    samples = []
+    for elapsed, cpu in looks:
+        reading = reading._replace(at=reading.at + elapsed, cpu=reading.cpu + cpu)
+        samples.append(Sample(reading, HERE, witnessed=0.03))
+    hold = measure(LongStep(None, None, start, samples, queued, 0.01), lambda stack: True)
+    assert hold.proved == pytest.approx(proved)

@@ -1,0 +1,169 @@
+"""The `unawaited` kind: a coroutine that was dropped without ever running."""
+
+import asyncio
+import gc
+import sys
+import warnings
+import weakref
+from unittest import mock
+
+import pytest
+
+import leakguard
+
+ON = "--leakguard-kinds=default,unawaited"
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+
+
+async def save(payload=None):
+    pass
+
+
+def line_of(leak):
+    with open(leak.created_by.file) as file:
+        return file.readlines()[leak.created_by.line - 1].strip()
+
+
+def find():
+    return leakguard.find_leaks(kinds=["unawaited"])
+
+
+@pytest.mark.parametrize("filters", [["-W", "ignore"], ["-W", "error"], ["-p", "no:warnings"]], ids=" ".join)
+def test_whatever_the_filters_are(project, filters):
+    project.tests("""
+        async def save():
+            pass
+
+        async def test_forgets():
+            save()
+
+        def test_expects_the_warning():
+            with pytest.warns(RuntimeWarning, match="^coroutine 'save' was never awaited$"):
+                save()
+
+        async def test_clean():
+            save().close()
+            asyncio.create_task(save()).cancel()
+            kept.append(save())
+
+        async def test_awaits_it_later():
+            await kept.pop()
+    """)
+    result = project.run(ON, *filters)
+    assert result.blamed == [("test_expects_the_warning", "save"), ("test_forgets", "save")]
+    assert result.marked("failure") == (["test_forgets"] if "error" in filters else [])
+
+
+def test_a_late_collection_blames_the_test_that_made_it(project):
+    project.tests("""
+        async def save():
+            pass
+
+        class Cart:
+            def check_out(self):
+                self.me, self.saving = self, save()
+
+        def test_young():
+            Cart().check_out()
+
+        def test_old():
+            (cart := Cart()).check_out()
+            gc.collect()
+
+        def test_stores():
+            kept.append(save())
+
+        def test_innocent():
+            kept.clear()
+            gc.collect()
+
+        def test_last():
+            Cart().check_out()
+    """)
+    result = project.run(ON)
+    assert result.blamed == [(f"test_{name}", "save") for name in ("last", "old", "stores", "young")]
+    assert {leak["created_by"]["function"] for leak in result.leaks} == {"test_it.Cart.check_out", "test_it.test_stores"}
+    assert "test_innocent" not in result.marked("error")
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+@pytest.mark.parametrize("debug", [False, True])
+def test_the_line_that_forgot(loop, debug):
+    def relay():
+        return save()
+
+    def stores():
+        result = save()
+        return bool(result)
+
+    async def main():
+        save()
+        assert save()
+        relay()
+        stores()
+        mock.AsyncMock()()
+        asyncio.sleep(1)
+
+    with find() as leaks:
+        pytest.importorskip(loop).run(main(), debug=debug)
+    lines = ["save()", "assert save()", "relay()", "result = save()", "mock.AsyncMock()()", "asyncio.sleep(1)"]
+    assert [line_of(leak) for leak in leaks] == lines
+    assert (leaks[0].function, leaks[-1].function) == (f"{__name__}.save", "asyncio.tasks.sleep")
+
+
+def test_on_another_threads_loop():
+    async def forgets():
+        result = save()
+        await asyncio.sleep(0)
+        del result
+
+    async def main():
+        await asyncio.to_thread(lambda: asyncio.run(forgets()))
+
+    with find() as leaks:
+        asyncio.run(main())
+    assert [line_of(leak) for leak in leaks] == ["result = save()"]
+
+
+@pytest.mark.parametrize("debug", [False, True])
+def test_pythons_warning_is_unchanged(debug):
+    async def main():
+        save()
+
+    def warned():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            asyncio.run(main(), debug=debug)
+        return [(str(each.message).splitlines()[:2], each.category, each.filename, each.lineno) for each in caught]
+
+    plain, depth = warned(), sys.get_coroutine_origin_tracking_depth()
+    with find() as leaks:
+        assert warned() == plain != []
+    assert (len(leaks), sys.get_coroutine_origin_tracking_depth()) == (1, depth)
+
+
+def test_nothing_is_kept_alive():
+    class Payload:
+        pass
+
+    with find() as leaks:
+        alive = weakref.ref(payload := Payload())
+        coroutine = save(payload)
+        gc.collect()
+        del coroutine, payload
+        assert alive() is None
+    assert len(leaks) == 1
+
+
+def test_a_block_answers_for_its_own_also_in_a_cycle():
+    def tangle():
+        cycle = [save()]
+        cycle.append(cycle)
+
+    older = save()
+    tangle()
+    with find() as leaks:
+        del older
+        gc.collect()
+        tangle()
+    assert [line_of(leak) for leak in leaks] == ["cycle = [save()]"]
