@@ -1,14 +1,42 @@
 """The frozen facts that pass from one layer to the next. Nothing here refers to a live object."""
 
 import datetime
+import itertools
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
-DEFAULT_KINDS = ("task", "thread", "process")
-KINDS = (*DEFAULT_KINDS, "timer", "socket", "native-thread")
+
+class KindInfo(NamedTuple):
+    """Which lists a kind is in, and what reports call it."""
+
+    preset: Literal["default", "all"] | None  # the shortest list that holds it
+    noun: str
+    headline: str = "leaked {}"  # with the noun, after a count
+    next_step: str | None = None
+    start: str | None = None  # a label for where it began, if that line is the fault
+    at: str | None = None  # a label for its stack, if that line is the fault
+
+
+KINDS: Mapping[str, KindInfo] = {
+    "task": KindInfo("default", "task"),
+    "thread": KindInfo("default", "thread"),
+    "process": KindInfo("default", "process"),
+    "timer": KindInfo("all", "timer"),
+    "socket": KindInfo(None, "socket"),
+    "native-thread": KindInfo(None, "native-thread"),
+    "resource": KindInfo("all", "resource", "{} that nobody closed", "close it, or use a with block", "opened at"),
+    "exception": KindInfo(
+        "all", "exception", "{} raised and nobody looked", "catch it, or await the task", at="raised at"
+    ),
+    "unawaited": KindInfo("all", "coroutine", "{} never awaited", "add the await, or make it a task", "called at"),
+    "blocking": KindInfo("all", "step", "{} held the loop", "use an async call, or asyncio.to_thread", at="held at"),
+}
+DEFAULT_KINDS = tuple(name for name, kind in KINDS.items() if kind.preset == "default")
+PRESETS = {"default": DEFAULT_KINDS, "all": tuple(name for name, kind in KINDS.items() if kind.preset)}
 DEFAULT_GRACE = 0.5
 
 Outcome = Literal["unreached", "skipped", "passed", "failed"]
@@ -32,6 +60,10 @@ class Frame:
     def _short_file(self) -> str:
         """A library's file without the path to this machine's environment."""
         return re.sub(r"^.*[/\\](?=(?:site|dist)-packages[/\\])", "", self.file)
+
+    @property
+    def _in_project(self) -> bool:
+        return self._short_file == self.file and not os.path.isabs(self.file) and not self.file.startswith("<")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -72,6 +104,19 @@ class Leak:
     stuck: bool = False
     error: str | None = None
     seconds: float | None = None
+    shard: str | None = None
+
+    @property
+    def _info(self) -> KindInfo:
+        """A later release's report may hold a kind that this one does not know."""
+        return KINDS.get(self.kind) or KindInfo(None, self.kind)
+
+    @property
+    def _place(self) -> Frame | None:
+        """Where it is, raised or blocked: the innermost frame in the project, or else that of `top_function`."""
+        # What lies further in is the standard library's, which may be installed inside the project too.
+        outwards = list(itertools.dropwhile(lambda frame: frame.function != self.top_function, reversed(self.stack)))
+        return next((frame for frame in outwards if frame._in_project), outwards[0] if outwards else None)
 
     @property
     def _creator(self) -> str | None:
@@ -117,7 +162,24 @@ class Record(NamedTuple):
     sources: Mapping[str, str] = MappingProxyType({})  # "file:line" to its text
     exemptions_file: str | None = None
     unwatched: frozenset[str] = frozenset()  # what could not be watched, each as a noun phrase
+    blind: bool = False  # some of that is for a hook point that is missing or dead
     swept: Mapping[str, int] = MappingProxyType({})  # "file:line" of a user's sweep, to the tasks that only it ended
+    incomplete: bool = False  # the run was refused, interrupted or killed
+
+    @property
+    def gaps(self) -> list[str]:
+        """Why it may lack leaks that there were, apart from `unwatched`."""
+        causes = {
+            "a worker crashed": self.crashed,
+            "the run did not finish": self.incomplete,
+            "leakguard hit a bug of its own": self.faults,
+        }
+        return [cause for cause, holds in causes.items() if holds]
+
+    @property
+    def is_whole(self) -> bool:
+        """Only then may anyone say that there were no leaks, or that an entry is stale."""
+        return not (self.gaps or self.unwatched)
 
 
 class Options(NamedTuple):
@@ -139,6 +201,7 @@ class Entry(NamedTuple):
     paths: tuple[str, ...] = ()
     expires: datetime.date | None = None
     keep: bool = False
+    per_process: bool = False
 
     @property
     def title(self) -> str:
@@ -155,6 +218,12 @@ class Standing(NamedTuple):
     matched: int
     status: Status
     doubt: str | None  # why this run cannot vouch for the count
+    peak: int = 0  # the most that matched in any one worker or shard
+
+    @property
+    def counted(self) -> int:
+        """The number that `max` bounds."""
+        return self.peak if self.entry.per_process else self.matched
 
 
 class Rules(NamedTuple):
@@ -171,7 +240,7 @@ class Verdict(NamedTuple):
     record: Record
     standings: tuple[Standing, ...]
     rules: Rules
-    near_misses: Mapping[str, str]  # a leaked function to a sentence on the entry that almost matched it
+    near_misses: Mapping[str, str]  # a leaked function to some lines on the entry that almost matched it
 
     @property
     def offending(self) -> list[Leak]:
@@ -187,5 +256,5 @@ class Verdict(NamedTuple):
 
     @property
     def failed(self) -> bool:
-        broken = bool(self.offending or (self.rules.strict and self.outdated))
+        broken = bool(self.offending or (self.rules.strict and (self.outdated or not self.record.is_whole)))
         return bool(self.record.faults) or (self.enforced and broken)

@@ -13,7 +13,7 @@ import leakguard
 NAMES = {
     "leakguard": "Leak LeakError find_leaks no_leaks snapshot",
     "leakguard.testing": "check_service",
-    "leakguard.service": "Service State",
+    "leakguard.service": "Service State StopTimeout run",
     "leakguard.samples": "Event EventPublisher EventSystem PartitionManager Pod QueueConfig Scheduler Subscription"
     " UserGroupCache",
 }
@@ -37,7 +37,11 @@ def test_exports(module):
         (leakguard.no_leaks, "function grace allow kinds"),
         (leakguard.find_leaks, "grace allow kinds"),
         (leakguard.testing.check_service, "factory exercise refusals timeout"),
-        (leakguard.service.Service.spawn, "self coro name"),
+        (leakguard.service.Service.spawn, "self coro name critical"),
+        (leakguard.service.Service.stop, "self timeout"),
+        (leakguard.service.Service.supervise, "self factory restarts backoff name"),
+        (leakguard.service.Service.start_child, "self service"),
+        (leakguard.service.run, "service stop_timeout"),
     ],
 )
 def test_parameters(function, parameters):
@@ -48,12 +52,14 @@ def test_a_leaks_fields():
     assert " ".join(field.name for field in dataclasses.fields(leakguard.Leak)) == (
         "kind name function test fixture package worker created_by stack waiting_on exempt exemption after_failure"
         " daemon pid top_function generic test_file shared sequence judged allowed errored callers parent cancelled"
-        " in_cycle likely_fix"
+        " in_cycle likely_fix origin test_line wrappers stuck error seconds shard"
     )
 
 
 def test_flags_and_ini_keys(project):
     text = project.python("-m", "pytest", "-p", "leakguard", "--help").output
     keys = {"scope", "mode", "grace", "kinds", "callers", "exemptions", "json", "markdown", "strict"}
+    keys |= {"blocking", "resources", "sweeps"}
+    switches = {"probe", "baseline", "baseline-paths", "prune"}
     assert set(re.findall(r"^  leakguard_(\w+)", text, re.MULTILINE)) == keys
-    assert set(re.findall(r"^  --leakguard-(\w+)", text, re.MULTILINE)) == keys | {"probe", "baseline", "prune"}
+    assert set(re.findall(r"^  --leakguard-([\w-]+)", text, re.MULTILINE)) == keys | switches
