@@ -15,7 +15,7 @@ import warnings
 import pytest
 
 import leakguard
-from leakguard._kinds.holds import measure
+from leakguard._kinds._holds import measure
 from leakguard._runtime.steps import LongStep
 from leakguard._runtime.watchdog import Reading, Sample
 

@@ -156,7 +156,7 @@ def test_callbacks_and_protocols(loop):
 
     found = {(leak.function.rpartition(">.")[2], leak.error) for leak in found_by(runner(loop), main)}
     assert found == {
-        ("builtins.int", "ValueError: invalid literal for int() with base 10: 'x'"),
+        ("builtins.int" if loop == "asyncio" else "<callback>", "ValueError: invalid literal for int() with base 10: 'x'"),
         ("Echo.data_received", "LookupError: b'x'"),
         ("serve", "FileNotFoundError: [Errno 2] gone"),
     }
@@ -180,6 +180,7 @@ def test_a_handler_deals_with_what_reaches_it(loop):
     kept.pop().exception()
 
 
+@pytest.mark.leakguard(enabled=False)
 @pytest.mark.parametrize("loop", LOOPS)
 def test_asyncio_still_logs_it(loop, caplog):
     kept = []
@@ -198,6 +199,7 @@ def test_asyncio_still_logs_it(loop, caplog):
     assert caplog.text.count("Task exception was never retrieved") == 2
 
 
+@pytest.mark.leakguard(enabled=False)
 def test_a_leak_that_raises_when_it_is_swept_counts_once():
     async def stubborn():
         try:

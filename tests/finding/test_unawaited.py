@@ -49,7 +49,7 @@ def test_whatever_the_filters_are(project, filters):
         async def test_awaits_it_later():
             await kept.pop()
     """)
-    result = project.run(ON, *filters)
+    result = project.run(ON, "-o", "asyncio_default_fixture_loop_scope=function", *filters)
     assert result.blamed == [("test_expects_the_warning", "save"), ("test_forgets", "save")]
     assert result.marked("failure") == (["test_forgets"] if "error" in filters else [])
 

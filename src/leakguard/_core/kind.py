@@ -94,6 +94,12 @@ class Kind(Generic[AnyOrigin]):
     def opened(self, watch: Watch) -> None:
         """A watch has begun. Its `options` may concern this kind."""
 
+    def closed(self, watch: Watch) -> None:
+        """A watch has ended. The kind stays installed while any other is open, even one that does not want it."""
+
+    after_test: Callable[[Owner], None] | None = None
+    """Called with each test once it is torn down, whatever its scope: the last moment to make that test an error."""
+
     census: Callable[[Owners], None] | None = None
     """For what passes no patch: put the newcomers down to these owners. Called as each test or fixture hands over."""
 

@@ -109,6 +109,11 @@ class Origins:
             origin.heritage = parent.heritage or parent.lines
         return origin
 
+    def answering(self, task: object = None) -> Owners:
+        """Who answers for what happens in this context: in `task` if it is given, or else in what is running."""
+        loop = running_loop()
+        return self._who(loop, task or (None if loop is None else current_task(loop)))[0]
+
     def _who(self, loop: object, task: object) -> tuple[Owners, Origin | None]:
         """Who answers for what starts here, and the origin of the task or thread that passes that on."""
         parent = None if task is None else self.tasks.of(task)

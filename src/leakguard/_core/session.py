@@ -68,6 +68,9 @@ class Session:
     def kind(self, cls: type[AnyKind]) -> AnyKind:
         return next(kind for kind in self.kinds if isinstance(kind, cls))
 
+    def wanting(self, kind: str) -> list[Watch]:
+        return [watch for watch in self.watches if kind in watch.kinds]
+
     def switch(self, owner: Owner) -> None:
         """Make `owner` the test or fixture that is running."""
         self.judge.handing_over()
@@ -107,6 +110,8 @@ class Session:
             self.origins.switch(ambient, bind=False)
         else:
             self.origins.blocks_open -= 1
+        for kind in self.kinds:
+            kind.closed(watch)
         if not self.watches:
             for kind in self.kinds:
                 kind.uninstall()

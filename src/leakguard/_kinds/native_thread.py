@@ -7,7 +7,7 @@ from leakguard._core.ledger import Origin
 from leakguard._core.session import Session
 from leakguard._kinds._census import Census
 from leakguard._runtime import names, threads
-from leakguard._runtime.real import Real
+from leakguard._runtime.real import OWN_THREADS, Real
 
 _TARGET = names.Target("<native thread>", True)
 
@@ -19,7 +19,7 @@ def kinds(session: Session) -> list[Kind[Any]]:
 def _present() -> set[int]:
     import psutil
 
-    system = {thread.id for thread in psutil.Process(Real.getpid()).threads()}
+    system = {thread.id for thread in psutil.Process(Real.getpid()).threads()} - {*OWN_THREADS.values()}
     return system - {each.native_id for each in threads.everywhere() if not threads.is_foreign(each)}
 
 

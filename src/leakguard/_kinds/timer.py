@@ -33,7 +33,7 @@ class Timers(Kind[_Scheduled]):
 
     def _scheduled(self, handle: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         caller = getframe(2)
-        if caller.f_code.co_name == "call_later" and caller.f_back is not None:
+        while caller.f_code.co_name in ("call_later", "timed_call") and caller.f_back is not None:
             caller = caller.f_back
         # The timer inside `asyncio.sleep` or a timeout is part of the task that waits on it.
         if role_of(caller) == USER and type(handle).__name__ == "TimerHandle":

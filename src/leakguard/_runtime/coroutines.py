@@ -1,26 +1,29 @@
 """Sees coroutines dropped before their first step, and finds those that have yet to take it."""
 
+import functools
 import gc
 import inspect
 import itertools
 import linecache
-import operator
 import opcode
+import operator
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
-from types import CoroutineType, FrameType
+from collections.abc import Callable, Iterator
+from types import CodeType, CoroutineType, FrameType, FunctionType
 from typing import Any
 
-from leakguard._observe.patches import Function, Patches
+from leakguard._runtime import names
+from leakguard._runtime.patches import Function, Patches
+from leakguard._runtime.places import Place
+from leakguard._runtime.real import getframe
 
-HAS_GENERATIONS = "t" not in getattr(sys, "abiflags", "")
-DEPTH = 1  # each further frame of origin would cost every coroutine more than all our notes on a task
+_DEPTH = 1  # each further frame of origin would cost every coroutine more than all our notes on a task
 _POP_TOP = opcode.opmap["POP_TOP"]
 
 
-def watch_drops(patches: Patches, dropped: Callable[[Any, FrameType | None], None]) -> None:
+def hook_drops(patches: Patches, dropped: Callable[[Any, FrameType | None], None]) -> None:
     """Call `dropped` with the coroutine and the frame that is running, just before Python warns of it."""
 
     def make(original: Function) -> Function:
@@ -28,7 +31,7 @@ def watch_drops(patches: Patches, dropped: Callable[[Any, FrameType | None], Non
             __tracebackhide__ = True
             if patches.active:
                 with patches:
-                    dropped(coroutine, sys._getframe().f_back)
+                    dropped(coroutine, getframe().f_back)
             # The original cannot be called: it would put its warning down to this frame, which filters match on.
             warnings.warn(_message(coroutine), RuntimeWarning, stacklevel=2, source=coroutine)
 
@@ -40,11 +43,46 @@ def watch_drops(patches: Patches, dropped: Callable[[Any, FrameType | None], Non
 def _message(coroutine: Any) -> str:
     """Python's own. It shows the origin only if someone else asked for that, as asyncio's debug mode does."""
     message, origin = f"coroutine '{coroutine.__qualname__}' was never awaited", coroutine.cr_origin or ()
-    if len(origin) <= DEPTH:
+    if len(origin) <= _DEPTH:
         return message
     entries = [(file, line, name, linecache.getline(file, line)) for file, line, name in reversed(origin)]
     calls = "".join(traceback.format_list(entries)).rstrip("\n")
     return f"{message}\nCoroutine created at (most recent call last)\n{calls}"
+
+
+def is_tracking() -> bool:
+    """Whether Python notes, in `cr_origin`, the line at which this thread makes each coroutine."""
+    return sys.get_coroutine_origin_tracking_depth() > 0
+
+
+def track() -> bool:
+    """Turn that on, and say whether it was off."""
+    if was_off := not is_tracking():
+        sys.set_coroutine_origin_tracking_depth(_DEPTH)
+    return was_off
+
+
+def untrack() -> None:
+    if sys.get_coroutine_origin_tracking_depth() == _DEPTH:
+        sys.set_coroutine_origin_tracking_depth(0)
+
+
+def track_in_loops(patches: Patches, cls: type, is_wanted: Callable[[], bool]) -> None:
+    """For the threads that run loops of this class, while they do."""
+
+    def make(original: Function) -> Function:
+        def run_forever(loop: object) -> object:
+            __tracebackhide__ = True
+            was_off = is_wanted() and track()
+            try:
+                return original(loop)
+            finally:
+                if was_off:
+                    untrack()
+
+        return run_forever
+
+    patches.wrap(cls, "run_forever", make)
 
 
 def is_discarding(frame: FrameType) -> bool:
@@ -52,14 +90,46 @@ def is_discarding(frame: FrameType) -> bool:
     return frame.f_code.co_code[frame.f_lasti] == _POP_TOP
 
 
-def unstarted(*, everywhere: bool = False) -> list[Any]:
+@functools.lru_cache(maxsize=1024)
+def place_of(file: str, line: int, name: str) -> Place:
+    """For an entry of `cr_origin`, which lacks the module and the class. Only the function itself has those."""
+    found = (
+        (code, str(function.__globals__.get("__name__")))
+        for function in _instances(FunctionType, None)
+        if function.__code__.co_filename == file
+        for code in _nested(function.__code__)
+        if code.co_name == name and any(number == line for _, _, number in code.co_lines())
+    )
+    code, module = next(found, None) or (
+        compile("", file, "exec").replace(co_qualname=name),
+        names.module_of_file(file),
+    )
+    return at_line(code, line, module)
+
+
+def at_line(code: CodeType, line: int, module: str) -> Place:
+    """No instruction has this offset, so reports show the first line of the code."""
+    return Place(code.replace(co_firstlineno=line), -1, module)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from _nested(constant)
+
+
+def _instances(cls: type, generation: int | None) -> list[Any]:
+    # This is one call, so no other thread runs while we hold every object. One that was growing a tuple would fail.
+    ones, twos = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [generation])))
+    return [*itertools.compress(ones, map(operator.is_, map(type, twos), itertools.repeat(cls)))]
+
+
+def unstarted() -> list[Any]:
     """Those made since the last collection, or all of them where the collector has no generations."""
-    # No other thread runs while the objects are listed. One that is growing a tuple fails if we hold that too.
-    ones, twos = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None if everywhere else 0])))
-    found = [*itertools.compress(ones, map(operator.is_, map(type, twos), itertools.repeat(CoroutineType)))]
-    del ones, twos
-    return [each for each in found if not each.cr_suspended and is_unstarted(each)]
+    return [each for each in _instances(CoroutineType, 0) if not each.cr_suspended and is_unstarted(each)]
 
 
 def is_unstarted(coroutine: Any) -> bool:
-    return inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED
+    """A recorded warning keeps its coroutine alive, though that has been dropped."""
+    return inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED and not gc.is_finalized(coroutine)

@@ -26,6 +26,8 @@ _WRAPPERS = {
     "uvloop.run.<locals>.wrapper": ("main",),
 }
 _PREFIXES: dict[type, str] = {types.CoroutineType: "cr", types.GeneratorType: "gi", types.AsyncGeneratorType: "ag"}
+_PLAIN_TEXTS = [vars(cls)["__str__"] for cls in (BaseException, KeyError, OSError)]
+_OS_ERROR_PARTS = ("errno", "strerror", "filename", "filename2")
 _STEPPERS = ("async_generator_asend", "async_generator_athrow", "anext_awaitable", "coroutine_wrapper")
 
 
@@ -58,6 +60,10 @@ def class_name(cls: type) -> str:
 def is_proxy(thing: object) -> bool:
     """Whether it is a function in one of wrapt's proxies, which OpenTelemetry uses."""
     return type(thing).__name__ in ("FunctionWrapper", "BoundFunctionWrapper") and "wrapt" in sys.modules
+
+
+def is_wrapper(function: str) -> bool:
+    return function in _WRAPPERS
 
 
 def is_coroutine(thing: object) -> bool:
@@ -100,10 +106,20 @@ def of_callable(target: Any, args: Sequence[object] = ()) -> Target:
     return Target(f"{class_name(type(target))}.__call__", class_name(type(target)).startswith("unittest."), target)
 
 
+def _is_plain(value: Any) -> bool:
+    return type(value) in (str, bytes, float) or (type(value) is int and value.bit_length() < 1000)
+
+
 def error_text(error: BaseException) -> str:
-    """`Type: message`, without `str(error)`, which is the user's code."""
+    """`Type: message`. The message is `str(error)` only where that runs none of the user's code."""
     args = vars(BaseException)["args"].__get__(error)
-    text = ", ".join(str(arg) for arg in args if type(arg) in (str, int, float))
+    parts = [vars(OSError)[name].__get__(error) for name in _OS_ERROR_PARTS] if is_a(error, OSError) else []
+    if stored(type(error), "__str__") in _PLAIN_TEXTS and all(
+        each is None or _is_plain(each) for each in (*args, *parts)
+    ):
+        text = str(error)
+    else:
+        text = ", ".join(str(arg) for arg in args if _is_plain(arg))
     name = class_name(type(error)).removeprefix("builtins.")
     return f"{name}: {text[:200]}" if text else name
 

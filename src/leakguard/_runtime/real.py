@@ -16,6 +16,7 @@ RLock: TypeAlias = _thread.RLock
 running_loop: Callable[[], Any] = _get_running_loop
 set_running_loop = _set_running_loop
 FREE_THREADED = "t" in getattr(sys, "abiflags", "") or "free-threading" in sys.version
+OWN_THREADS: dict[int, int] = {}  # the native ids, by ident, of our threads that touch nothing of the user's
 
 
 @contextlib.contextmanager

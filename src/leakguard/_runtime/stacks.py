@@ -13,6 +13,7 @@ from typing import Any
 
 from leakguard._runtime import names
 from leakguard._runtime.places import USER, Place, module_of, role_of, variables
+from leakguard._runtime.real import OWN_THREADS
 from leakguard._runtime.system import source_line
 
 _STOP_METHODS = ("stop", "aclose", "close", "shutdown")
@@ -31,7 +32,8 @@ def of_other_threads() -> dict[int, types.FrameType]:
         # No other thread runs between these three calls.
         steps: list[Callable[[], Any]] = [gc.disable, sys._current_frames, gc.enable]
         frames = [*map(operator.call, steps)][1]
-    del frames[get_ident()]
+    for ident in (get_ident(), *OWN_THREADS):
+        frames.pop(ident, None)
     return frames
 
 

@@ -3,19 +3,21 @@
 import _thread
 import asyncio
 import gc
+import math
 import os
-import sys
 import weakref
+from asyncio import Task  # bound now, since tests mock the package's names
 from collections.abc import Callable, Sequence
 from contextvars import Context
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
-from leakguard._observe.originals import Real
-from leakguard._observe.patches import Function, Patches
-from leakguard._runtime import meters
+from leakguard._runtime import loops, meters, names, tasks
+from leakguard._runtime.patches import Function, Patches
+from leakguard._runtime.real import Real, getframe, running_loop
 from leakguard._runtime.watchdog import Lane, Reading, Sample, Step, Watchdog, is_ours, position_of
 
+_STEPS = ("builtin_function_or_method", "method", "TaskStepMethWrapper")
 _watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
 
 
@@ -28,6 +30,12 @@ class LongStep(NamedTuple):
     tick: float
 
 
+def task_of(callback: Any) -> Any:
+    """The task of which it is a step, or None."""
+    task = callback.__self__ if type(callback).__name__ in _STEPS else callback
+    return task if names.is_a(task, Task) else None
+
+
 class _Local(_thread._local):
     lane: Any = None
 
@@ -37,25 +45,32 @@ class Steps:
 
     def __init__(self, patches: Patches, report: Callable[[LongStep], None]) -> None:
         self._patches, self._report = patches, report
-        self._local, self._least = _Local(), 0.1
-        self._callers = {_Timed.__call__.__code__, asyncio.Handle._run.__code__}
+        self._local, self._least = _Local(), math.inf
+        self._callers = {_Timed.__call__.__code__, tasks.CALLBACK}
         self.watchdog = Watchdog(self._callers, patches.fault)
         self.watchdog.unseen.add(Steps._end.__code__)
         _watchdogs.add(self.watchdog)
-        gc.callbacks.append(self.watchdog.note_collection)
         patches.wrap(asyncio.Handle, "_run", self._time_handles)
         patches.after(BaseProcess, "start", self._resume)
 
     def set_least(self, seconds: float) -> None:
+        """With `math.inf` there is no watchdog."""
         self._least, self.watchdog.tick = seconds, min(max(seconds / 10, 0.002), 0.01)
-
-    def close(self) -> None:
-        self.watchdog.stop()
         if self.watchdog.note_collection in gc.callbacks:
             gc.callbacks.remove(self.watchdog.note_collection)
+        if self._is_on:
+            gc.callbacks.append(self.watchdog.note_collection)
+        else:
+            self.watchdog.stop()
 
-    def watch_uvloop(self, cls: type) -> None:
-        """Its handles are compiled, so each callback is wrapped as it is scheduled. `call_at` calls `call_later`."""
+    @property
+    def _is_on(self) -> bool:
+        return self._patches.active and self._least < math.inf
+
+    def watch(self, cls: type) -> None:
+        """uvloop's handles are compiled, so callbacks are wrapped when scheduled. `call_at` calls `call_later`."""
+        if cls.__module__ not in loops.COMPILED:
+            return
         self._patches.wrap(cls, "call_soon", lambda original: self._time_scheduled(original, 1))
         self._patches.wrap(cls, "call_soon_threadsafe", lambda original: self._time_scheduled(original, 1))
         self._patches.wrap(cls, "call_later", lambda original: self._time_scheduled(original, 2))
@@ -63,7 +78,7 @@ class Steps:
 
     def cut(self) -> None:
         """Report this thread's running step as far as it has got, and take the rest for a new one."""
-        if asyncio._get_running_loop() is None:
+        if (loop := running_loop()) is None:
             if self._local.lane is not None:
                 self._end_unannounced(self._local.lane)
             return
@@ -74,8 +89,8 @@ class Steps:
         if lane.began:
             lane.began = Real.clock()
         else:  # it began before our patches
-            task = asyncio.current_task()
-            entry = getattr(task and task.get_coro(), "cr_frame", None) or sys._getframe(1)
+            task = tasks.current_task(loop)
+            entry = getattr(task and task.get_coro(), "cr_frame", None) or getframe(1)
             while is_ours(position_of(entry)) and entry.f_back is not None:
                 entry = entry.f_back
             step = Step(lane.reading, lane.queued, entry)
@@ -104,13 +119,13 @@ class Steps:
         return run
 
     def _time_scheduled(self, original: Function, index: int) -> Function:
-        def schedule(*args: Any, **kwargs: Any) -> object:
+        def timed_call(*args: Any, **kwargs: Any) -> object:
             __tracebackhide__ = True
-            if self._patches.active and len(args) > index:
+            if self._is_on and len(args) > index:
                 return original(*args[:index], _Timed(self, args[index]), *args[index + 1 :], **kwargs)
             return original(*args, **kwargs)
 
-        return schedule
+        return timed_call
 
     def _watch_run(self, original: Function) -> Function:
         def run_forever(loop: object) -> None:
@@ -134,7 +149,7 @@ class Steps:
 
     def _renew(self, lane: Lane) -> float:
         """Take the readings that are too dear for every step. Returns the time."""
-        if self._patches.active:
+        if self._is_on:
             with self._patches:
                 self._end_unannounced(lane)
                 self.watchdog.start()
@@ -145,7 +160,7 @@ class Steps:
 
     def _resume(self, *ignored: object) -> None:
         """The step that has forked may go on to wait for its child."""
-        if self._local.lane is not None and self._local.lane.began:
+        if self._is_on and self._local.lane is not None and self._local.lane.began:
             self.watchdog.start()
 
     def _end(self, lane: Lane) -> None:

@@ -70,7 +70,7 @@ def installed(loop: object = None) -> list[CodeType]:
     return [code for code, module in codes if role(code.co_filename, module) == USER]
 
 
-def _is_made_by(code: CodeType, tracers: Sequence[CodeType]) -> bool:
+def is_made_by(code: CodeType, tracers: Sequence[CodeType]) -> bool:
     return any(
         code.co_name in (*tracer.co_names, *tracer.co_freevars)
         or (code.co_filename == tracer.co_filename and (is_installed(code.co_filename) or _is_inside(code, tracer)))
@@ -87,7 +87,7 @@ def coroutine_behind(coroutine: Any, tracers: Sequence[CodeType]) -> tuple[Any, 
     wrappers: tuple[str, ...] = ()
     for _ in _LAYERS if tracers else ():
         frame = next(map(names.frame_of, names.await_chain(coroutine)), None)
-        if frame is None or not _is_made_by(frame.f_code, tracers):
+        if frame is None or not is_made_by(frame.f_code, tracers):
             break
         held = {id(each): each for each in variables(frame).values() if names.is_coroutine(each)}
         if len(held) != 1:
@@ -104,7 +104,7 @@ def target_behind(function: Any, args: Sequence[object], tracers: Sequence[CodeT
         function, args, bound_to = names.unwrap(function, args)
         if bound_to is not None:
             function = MethodType(function, bound_to)
-        if type(function) is not FunctionType or not _is_made_by(function.__code__, tracers):
+        if type(function) is not FunctionType or not is_made_by(function.__code__, tracers):
             break
         held: list[Any] = [each for each in _closed_over(function) if callable(each) and not names.is_a(each, type)]
         if not held and args and callable(args[0]):

@@ -1,8 +1,8 @@
 """Gets the watchdog its turns at the interpreter, and tells why one came late.
 
-A thread must hand over the interpreter only when another has waited for a whole switch interval. Work that lets go of it
-for an instant now and then, to log a line or read a file, starts that wait anew, and has it back before a waiter on
-another core has woken. So the watchdog could be passed over for seconds.
+A thread must hand over the interpreter only when another has waited for a whole switch interval. Work that lets go of
+it for an instant now and then, to log a line or read a file, starts that wait anew, and has it back before a waiter
+on another core has woken. So the watchdog could be passed over for seconds.
 """
 
 import math
@@ -25,7 +25,7 @@ class Turns:
         self._shortened: tuple[float, float] | None = None  # the switch interval before, and since
 
     def ask(self, core: int | None, urgently: bool) -> None:
-        """Wait on the core where the loop was last seen, which wins a first turn. That turn may move the loop's thread."""
+        """Wait on the core where the loop was last seen, which wins a first turn. That may move the loop's thread."""
         if not _HAS_GIL():
             return
         if core is not None and core != self._core:

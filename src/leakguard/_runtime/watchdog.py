@@ -12,9 +12,10 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from leakguard._observe.originals import Real, off_loop
-from leakguard._observe.stacks import of_other_threads
 from leakguard._runtime import meters
+from leakguard._runtime.places import module_of
+from leakguard._runtime.real import OWN_THREADS, Real, off_loop
+from leakguard._runtime.stacks import of_other_threads
 from leakguard._runtime.turns import Turns
 
 Position = tuple[CodeType, int, str]  # code, offset, module
@@ -83,13 +84,14 @@ class Watchdog:
         """`callers` is the code that calls a step, or runs a uvloop."""
         self.tick = 0.01
         self.lanes: dict[int, Lane] = {}
-        self.ident: int | None = None
-        self.looked_at = 0.0
+        self.looked_at = 0.0  # while its thread runs
         self._callers, self._fault = callers, fault
         self.unseen = {Watchdog.note_collection.__code__}  # left off a stack, with all that it calls
         self._turns = Turns()
         self._guard = _thread.RLock()
-        self._stop: Callable[[], None] | None = None
+        self._asleep: _thread.LockType | None = None  # releasing it ends the thread
+        self._ident = 0
+        self._own_cpu: Callable[[], float] = float
         self._collections = (0.0, 0.0)  # their total time, and when the running one began
 
     def note_collection(self, phase: str, info: object) -> None:
@@ -102,38 +104,39 @@ class Watchdog:
         return Reading(now, lane.cpu(), total + (since and now - since), len(sys.modules))
 
     def start(self) -> None:
-        if self._stop is not None:
+        if self._asleep is not None:
             return
-        with self._guard:
-            if self._stop is not None:
-                return
-            asleep, started, meter = Real.lock(), Real.lock(), list[Callable[[], float]]()
-            with off_loop():
+        with self._guard, off_loop():
+            if self._asleep is None:
+                asleep, started = Real.lock(), Real.lock()
                 asleep.acquire()
                 started.acquire()
-
-            def stop() -> None:
-                with started:
-                    asleep.release()
-                # The system counts a thread for a moment after its function has returned.
-                self._wait_until(lambda: _is_gone(meter[0]) if meters.HAS_THREAD_CLOCKS else self.ident is None)
-
-            self.looked_at = Real.clock()
-            self.ident = Real.start_thread(self._run, (asleep, started, meter))
-            self._stop = stop
+                self._ident = Real.start_thread(self._run, (asleep, started))
+                self._asleep = asleep
+                started.acquire()
 
     def stop(self) -> None:
         with self._guard:
-            stop, self._stop = self._stop, None
-            if stop is not None:
-                stop()
+            asleep, self._asleep = self._asleep, None
+            if asleep is not None:
+                asleep.release()
+                self._wait_until(self._is_gone)
+                OWN_THREADS.pop(self._ident, None)
             for lane in [*self.lanes.values()]:
                 lane.due = 0.0
+
+    def _is_gone(self) -> bool:
+        """The system counts a thread for a moment after its function has returned."""
+        try:
+            self._own_cpu()
+        except OSError:
+            return True
+        return not (meters.HAS_THREAD_CLOCKS or self.looked_at)
 
     def catch_up(self) -> None:
         """If the next look is overdue, let it happen."""
         looked_at = self.looked_at
-        if self._stop is not None and Real.clock() - looked_at > LATE * self.tick:
+        if self._asleep is not None and Real.clock() - looked_at > LATE * self.tick:
             self._wait_until(lambda: self.looked_at != looked_at)
 
     @staticmethod
@@ -142,25 +145,28 @@ class Watchdog:
         while not condition() and Real.clock() < deadline:
             Real.sleep(0.0001)
 
-    def _run(self, asleep: _thread.LockType, started: _thread.LockType, meter: list[Callable[[], float]]) -> None:
+    def _run(self, asleep: _thread.LockType, started: _thread.LockType) -> None:
         try:
-            meter.append(own_cpu := meters.cpu_meter())
-            started.release()
+            try:
+                OWN_THREADS[_thread.get_ident()] = _thread.get_native_id()
+                self._own_cpu, self.looked_at = meters.cpu_meter(), Real.clock()
+            finally:
+                started.release()
             if hasattr(_signal, "pthread_sigmask"):  # a signal that the program blocks must stay pending
                 _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
             while True:
-                busy = self._look(own_cpu)
+                busy = self._look()
                 latest = max([*self.lanes.values()], key=lambda lane: lane.reading.at, default=None)
-                self._turns.ask(latest and latest.core, busy)
+                self._turns.ask(None if latest is None else latest.core, busy)
                 if asleep.acquire(timeout=self.tick):
                     return
         except Exception as error:
             self._fault(error)
         finally:
             self._turns.reset()
-            self.ident = None
+            self.looked_at = 0.0
 
-    def _look(self, own_cpu: Callable[[], float]) -> bool:
+    def _look(self) -> bool:
         """Returns whether a long step is keeping its thread busy."""
         now, busy = Real.clock(), False
         lanes = [
@@ -178,7 +184,7 @@ class Watchdog:
             except OSError:  # its thread has ended
                 self.lanes.pop(lane.ident, None)
                 continue
-            reading = reading._replace(others=meters.process_cpu() - reading.cpu - own_cpu())
+            reading = reading._replace(others=meters.process_cpu() - reading.cpu - self._own_cpu())
             step = self._announced(lane, began) if began else self._unannounced(lane, inner, reading)
             if step is not None and lane.began == began:
                 stack = tuple(inner.values())[[*inner].index(step.entry) if step.entry in inner else 0 :]
@@ -227,17 +233,8 @@ class Watchdog:
 
 
 def position_of(frame: FrameType) -> Position:
-    module = frame.f_globals.get("__name__")
-    return frame.f_code, frame.f_lasti, module if type(module) is str else "<unknown>"
+    return frame.f_code, frame.f_lasti, module_of(frame)
 
 
 def is_ours(position: Position) -> bool:
     return position[2].startswith("leakguard._")
-
-
-def _is_gone(cpu: Callable[[], float]) -> bool:
-    try:
-        cpu()
-    except OSError:
-        return True
-    return False

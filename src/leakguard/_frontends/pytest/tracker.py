@@ -133,6 +133,9 @@ class Tracker:
         for when in sorted(set(due.values())) if due else ():
             self._judge({owner for owner in due if due[owner] == when}, when)
         test.ended = True
+        for kind in self._session.kinds:
+            if kind.after_test is not None:
+                kind.after_test(test)
 
     def _judge(self, owners: set[Owner], when: str) -> None:
         since = min(owner.since for owner in owners)

@@ -1,0 +1,33 @@
+"""Names a task's function from a stack of its own, which still shows the wrappers once the task has ended."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from leakguard._core.ledger import Origin
+from leakguard._runtime import loops, names, tracers
+from leakguard._runtime.places import RUNNER, USER, Place
+
+_UNKNOWN = names.Target("<callback>", True)
+
+
+def of_task(task: Any, origin: Origin | None, stack: Sequence[Place]) -> tuple[names.Target, Sequence[Place]]:
+    """Its function, and the stack from there inwards. A runner's own task is named after the test that it runs."""
+    if task.get_coro() is None or (origin is not None and origin.owners is None):
+        return of_callback(None, (), stack)
+    present = [*(place.code for place in (origin.wrappers if origin else ())), *tracers.installed(task.get_loop())]
+
+    def only_wraps(place: Place) -> bool:
+        return place.role == RUNNER or names.is_wrapper(place.function) or tracers.is_made_by(place.code, present)
+
+    inner = [*itertools.dropwhile(only_wraps, stack)]
+    if 0 < len(inner) < len(stack):
+        return names.Target(inner[0].function, inner[0].role != USER), inner
+    return names.of_coroutine(task.get_coro()), stack
+
+
+def of_callback(callback: Any, args: tuple[Any, ...], stack: Sequence[Place]) -> tuple[names.Target, Sequence[Place]]:
+    """The same for a callback, which is None if the loop does not say. A transport's is named after its protocol's."""
+    target = _UNKNOWN if callback is None else loops.callback_behind(callback, args)
+    inner = [*itertools.dropwhile(lambda place: place.role != USER, stack)]
+    return names.Target(inner[0].function, False) if inner and target.generic else target, inner or stack
