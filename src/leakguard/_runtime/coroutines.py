@@ -120,9 +120,11 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _instances(cls: type, generation: int | None) -> list[Any]:
+    everything: list[Any] = []
+    matches = itertools.compress(everything, map(operator.is_, map(type, everything), itertools.repeat(cls)))
+    fill = map(everything.extend, map(gc.get_objects, [generation]))
     # This is one call, so no other thread runs while we hold every object. One that was growing a tuple would fail.
-    ones, twos = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [generation])))
-    return [*itertools.compress(ones, map(operator.is_, map(type, twos), itertools.repeat(cls)))]
+    return [*itertools.chain(fill, matches, map(list.clear, [everything]))][1:-1]
 
 
 def unstarted() -> list[Any]:
