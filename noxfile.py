@@ -1,15 +1,20 @@
 """`nox` runs every check on every supported stack. A Python that is missing is fetched through micromamba."""
 
+import contextlib
+import os
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import nox
 
 nox.options.error_on_missing_interpreters = True
-nox.options.sessions = ["lint", "tests", "oldest", "scenarios", "install"]
+nox.options.sessions = ["lint", "tests", "oldest", "scenarios", "clients", "install"]
 
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 OLDEST = [
@@ -78,6 +83,50 @@ def scenarios(session: nox.Session, version: str) -> None:
         session.skip(f"{SCENARIOS} is not there")
     tools = environment(session, version, ".[test]")
     session.run(str(tools / "python"), str(SCENARIOS), env=CACHE_BYTECODE)
+
+
+def free_port() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return str(listener.getsockname()[1])
+
+
+@contextlib.contextmanager
+def serving(command: list[str | Path], ready: str, **options: object) -> Iterator[None]:
+    """Run a server for the length of the block, which begins once it has printed `ready`."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options) as server:
+        try:
+            lines = [""]
+            while ready not in lines[-1]:
+                lines.append(server.stdout.readline())
+                if not lines[-1]:
+                    raise RuntimeError(f"{command[0]} did not start:\n{''.join(lines)}")
+            yield
+        finally:
+            server.send_signal(signal.SIGINT)
+            server.communicate()
+
+
+@nox.session(python=False)
+def clients(session: nox.Session) -> None:
+    """Real clients against Redis and PostgreSQL on loopback. micromamba fetches the two from conda-forge."""
+    tools = environment(session, PYTHONS[0], "-e", ".[clients]")
+    # PostgreSQL refuses to run as root, and another user may not be able to read this checkout.
+    user = "nobody" if os.geteuid() == 0 else None
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if user:
+            shutil.chown(folder, user)
+        channel = ["--override-channels", "-c", "conda-forge"]
+        session.run("micromamba", "create", "-qy", "-p", f"{folder}/servers", *channel, "postgresql", "redis-server")
+        programs, data, options = folder / "servers/bin", folder / "data", {"user": user, "cwd": folder}
+        initdb = [programs / "initdb", "--no-sync", "--no-locale", "--auth=trust", "--username=postgres", data]
+        subprocess.run(initdb, stdout=subprocess.DEVNULL, check=True, **options)
+        redis = [programs / "redis-server", "--bind", "127.0.0.1", "--save", "", "--port", redis_port := free_port()]
+        with serving(redis, "Ready to accept connections", **options):
+            postgres = [programs / "postgres", "-D", data, "-h", "127.0.0.1", "-k", "", "-p", port := free_port()]
+            with serving(postgres, "ready to accept connections", **options):
+                env = CACHE_BYTECODE | {"REDIS_PORT": redis_port, "POSTGRES_PORT": port}
+                session.run(str(tools / "python"), "-m", "pytest", "tests/clients", *session.posargs, env=env)
 
 
 @nox.session(python=False)

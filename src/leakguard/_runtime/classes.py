@@ -143,13 +143,17 @@ def _family(cls: type) -> Iterator[type]:
         yield from _family(subclass)
 
 
+def _has_own_new(cls: type) -> bool:
+    return any("__new__" in vars(base) for base in cls.__mro__[:-1])
+
+
 def _inherited(cls: type, name: str) -> Function:
     """Looks the method up on each call, since a subclass may put other bases behind `cls`."""
 
     def inherited(instance: Any, /, *args: object, **kwargs: object) -> object:
         __tracebackhide__ = True
         method = getattr(super(cls, instance), name, None)
-        if getattr(method, "__objclass__", None) is object and type(instance).__new__ != object.__new__:
+        if getattr(method, "__objclass__", None) is object and _has_own_new(type(instance)):
             return None  # `object.__init__` refuses what was meant for `__new__`, once it is overridden
         return None if method is None else method(*args, **kwargs)
 
