@@ -253,12 +253,16 @@ def test_named_classes(project):
     project.tests(
         LOOPS
         + """
-    import inspect
+    import dataclasses, inspect
     from shop.db import Slotted, Store
 
     class Replica(Store):
         def __init__(self): pass
         def stop(self): pass
+
+    @dataclasses.dataclass
+    class Shard(Store):
+        number: int
 
     async def test_closed():
         await Store().aclose()
@@ -278,7 +282,7 @@ def test_named_classes(project):
     async def test_close_is_not_awaited():
         Store().aclose().close()
 
-    def test_subclass(): kept.append(Replica())
+    def test_subclass(): kept.append((Replica(), Shard(1)))
 
     def test_slots(): Slotted(1)
 
@@ -296,6 +300,7 @@ def test_named_classes(project):
     assert found(result) == [
         ("test_close_is_not_awaited", "Store"),
         ("test_subclass", "Replica"),
+        ("test_subclass", "Shard"),
         ("test_slots", "Slotted"),
         ("test_with_its_connection", "Store"),
         ("test_closed_but_for_its_connection", "_SelectorSocketTransport"),
@@ -304,7 +309,7 @@ def test_named_classes(project):
 
 def test_a_class_that_cannot_be_watched_is_named(project):
     project.write("db.py", STORE)
-    project.write("unused.py", STORE)
+    project.write("not/collected/unused.py", STORE)
     project.tests("import db, sqlite3\ndef test_it(): pass")
     classes = ["db.Stor", "bd.Store", "sqlite3.Connection", "fractions.Fraction", "unused.Store"]
     project.write("conftest.py", "import fractions")

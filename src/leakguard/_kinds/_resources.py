@@ -77,7 +77,7 @@ class Queried(Resource):
         return False
 
     def is_open(self) -> bool:
-        return self.lost or (not self.closed and ((thing := self.thing()) is None or self.ask(thing)))
+        return self.lost or (not self.closed and (thing := self.thing()) is not None and self.ask(thing))
 
 
 class Transport(Queried):

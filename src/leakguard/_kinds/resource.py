@@ -51,12 +51,12 @@ class Resources(Kind[Origin]):
     def opened(self, watch: Watch) -> None:
         for name in watch.options.resources if self.name in watch.kinds else ():
             if name not in self._named:
-                self._named[name] = None
+                self._named[name], self.census = None, lambda owners: self._classes.revisit()
                 self._when_defined(name, functools.partial(self._watch_named, name))
 
     def conclude(self, nobody: Owner) -> None:
         for name in nobody.watch.options.resources if self.name in nobody.watch.kinds else ():
-            if self._named[name] is None and not classes.may_be_imported_later(name):
+            if self._named[name] is None and not classes.may_be_imported_later(name, nobody.watch.own.root):
                 nobody.watch.blind.add(f"the resource {name}, since no module that can be imported has such a class")
 
     # Hooks.
@@ -106,9 +106,9 @@ class Resources(Kind[Origin]):
     # Starts.
 
     def _loop_made(self, loop: Any) -> None:
-        if not transports.is_implicit_loop(getframe(1)):
-            # One that is running is part of its thread.
-            self._note(loop, Queried(loop, loops.is_idle))
+        self._note(loop, resource := Queried(loop, loops.is_idle))  # one that is running is part of its thread
+        if resource.origin.owners and transports.is_implicit_loop(getframe(1)):
+            resource.origin.owners = None
 
     def _loop_opened(self, loop: Any, thing: Any) -> None:
         self._note(thing, self._on_loop(loop, thing))
@@ -152,7 +152,8 @@ class Resources(Kind[Origin]):
 
     def _note(self, thing: object, resource: Resource) -> None:
         resource.origin = origin = self.session.origins.trace(Origin, resource)
-        for receiver in clients.receivers(self._callers(), self._qualnames.__contains__) if self._sorts else ():
+        callers = self._callers() if self._sorts and origin.owners is not None else iter(())
+        for receiver in clients.receivers(callers, self._qualnames.__contains__):
             if (holder := self._known.get(id(receiver))) is not None:
                 if holder.can_hold(resource):
                     holder.hold(resource)
@@ -181,16 +182,17 @@ class Resources(Kind[Origin]):
     def _note_accepted(self, server: Resource) -> None:
         """What a server has accepted counts by itself once the server is closed, with the server's line and blame."""
         loop = server.own_loop()
-        for thing in transports.accepted_by(server.thing(), loop) if loop is not None else ():
-            if id(thing) not in self._known and transports.is_open(thing):
-                self._known[id(thing)] = resource = self._on_loop(loop, thing)
-                resource.origin = origin = Origin.without_site(resource, server.origin.owners)
-                origin.lines, origin.heritage = server.origin.lines, server.origin.heritage
-                for peer in self._known.copy().values():
-                    if type(peer) is Transport and peer is not resource and peer.local and peer.local == resource.name:
-                        peer.hold(resource)  # the two ends of one connection are one leak
-                        break
-                self.table.add(id(resource), origin)
+        accepted = transports.accepted_by(server.thing(), loop) if loop is not None else ()
+        if not (unseen := [each for each in accepted if id(each) not in self._known and transports.is_open(each)]):
+            return
+        ours = {each.local: each for each in self._known.copy().values() if type(each) is Transport and each.local}
+        for thing in unseen:
+            self._known[id(thing)] = resource = self._on_loop(loop, thing)
+            resource.origin = origin = Origin.without_site(resource, server.origin.owners)
+            origin.lines, origin.heritage = server.origin.lines, server.origin.heritage
+            if resource.name in ours:
+                ours[resource.name].hold(resource)  # the two ends of one connection are one leak
+            self.table.add(id(resource), origin)
 
     # Ends.
 
@@ -258,10 +260,10 @@ class Resources(Kind[Origin]):
         return thing.target
 
     def describe(self, origin: Origin, thing: Resource) -> Details:
-        real, task = thing.thing(), None
+        real, keepalive = thing.thing(), None
         if type(thing) is Transport and real is not None:
-            task = clients.keepalive_task(transports.protocol_of(real))
-        return Details(thing.target, thing.name, stands_for=task and self.session.origins.tasks.of(task))  # type: ignore[arg-type]
+            keepalive = self.session.origins.tasks.of(clients.keepalive_task(transports.protocol_of(real)))
+        return Details(thing.target, thing.name, stands_for=keepalive)
 
     def is_beyond_help(self, origin: Origin, thing: Resource, seconds: float) -> bool:
         """Its loop has no task, no callback in time, and no protocol that might act on a message."""

@@ -7,6 +7,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from leakguard._runtime import names
@@ -41,13 +42,16 @@ def find(name: str, module: types.ModuleType) -> type | None:
     return found if names.is_a(found, type) else None  # type: ignore[return-value]
 
 
-def may_be_imported_later(name: str) -> bool:
+def may_be_imported_later(name: str, root: str) -> bool:
     """Whether the class could be in a module that exists, and that nobody has imported. It imports nothing."""
     missing = next((module for module in modules_in(name) if module not in sys.modules), None)
     try:
-        return missing is not None and importlib.util.find_spec(missing) is not None
+        if missing is None or importlib.util.find_spec(missing) is not None:
+            return missing is not None
     except ImportError:  # what comes before it is no package
         return False
+    # pytest puts a folder on the path only as it collects it, which xdist's controller and a partial run do not.
+    return "." not in missing and any(path.stem == missing for path in Path(root).rglob(f"{missing}*"))
 
 
 class Classes:
@@ -56,6 +60,7 @@ class Classes:
     def __init__(self, patches: Patches) -> None:
         self._patches = patches
         self._hooks: weakref.WeakKeyDictionary[Function, set[object]] = weakref.WeakKeyDictionary()
+        self._fresh: list[tuple[weakref.ref[type], Callable[[type], object]]] = []
 
     def each(self, cls: type, hook: Callable[[type], object]) -> None:
         """Call `hook` with the class and with each of its subclasses, now and later."""
@@ -68,11 +73,19 @@ class Classes:
             if patches.active:
                 with patches:
                     hook(subclass)
+                    self._fresh.append((weakref.ref(subclass), hook))
 
         patches.put(cls, "__init_subclass__", classmethod(init_subclass))
         for each in _family(cls):
             if not is_compiled(each):
                 hook(each)
+
+    def revisit(self) -> None:
+        """Call the hooks again for new subclasses, to which a decorator such as `dataclass` may have added methods."""
+        while self._fresh:
+            reference, hook = self._fresh.pop()
+            if (subclass := reference()) is not None:
+                hook(subclass)
 
     def on_init(self, cls: type, begun: Callable[[Any], bool], ended: Callable[[Any, bool], object]) -> None:
         """If `begun` returns true, `ended` then hears whether the constructor succeeded."""
