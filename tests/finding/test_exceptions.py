@@ -156,7 +156,10 @@ def test_callbacks_and_protocols(loop):
 
     found = {(leak.function.rpartition(">.")[2], leak.error) for leak in found_by(runner(loop), main)}
     assert found == {
-        ("builtins.int" if loop == "asyncio" else "<callback>", "ValueError: invalid literal for int() with base 10: 'x'"),
+        (
+            "builtins.int" if loop == "asyncio" else "<callback>",
+            "ValueError: invalid literal for int() with base 10: 'x'",
+        ),
         ("Echo.data_received", "LookupError: b'x'"),
         ("serve", "FileNotFoundError: [Errno 2] gone"),
     }

@@ -82,7 +82,10 @@ def test_a_late_collection_blames_the_test_that_made_it(project):
     """)
     result = project.run(ON)
     assert result.blamed == [(f"test_{name}", "save") for name in ("last", "old", "stores", "young")]
-    assert {leak["created_by"]["function"] for leak in result.leaks} == {"test_it.Cart.check_out", "test_it.test_stores"}
+    assert {leak["created_by"]["function"] for leak in result.leaks} == {
+        "test_it.Cart.check_out",
+        "test_it.test_stores",
+    }
     assert "test_innocent" not in result.marked("error")
 
 
@@ -140,6 +143,18 @@ def test_pythons_warning_is_unchanged(debug):
     with find() as leaks:
         assert warned() == plain != []
     assert (len(leaks), sys.get_coroutine_origin_tracking_depth()) == (1, depth)
+
+
+def test_collections_in_the_middle_of_making_coroutines(project):
+    project.tests("""
+        async def save():
+            pass
+
+        async def test_it():
+            gc.set_threshold(1, 1000, 1000)
+            await asyncio.gather(*[save() for _ in range(200)])
+    """)
+    assert project.run(ON, env={"PYTHONMALLOC": "debug"}).status == 0
 
 
 def test_nothing_is_kept_alive():

@@ -1,37 +1,31 @@
 """Coroutines that were dropped without ever running.
 
 No hook sees a coroutine made. One that is dropped at once is blamed on whoever is running. One that lives on is noted
-among the collector's youngest objects, whenever the blame changes hands and before each collection.
+among the collector's youngest objects, whenever the blame changes hands and before each collection. Without the GIL
+there are no such objects, so what a collection finds is blamed on the blocks around it and on no test.
 """
 
 import gc
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from leakguard._core import findings
 from leakguard._core.kind import Details, Kind
 from leakguard._core.ledger import Origin, Owner, Owners, Watch
-from leakguard._core.origins import with_blocks
+from leakguard._core.origins import BLOCKS, with_blocks
 from leakguard._core.session import Session
 from leakguard._runtime import coroutines, names
 from leakguard._runtime.places import USER, role_of
 from leakguard._runtime.real import FREE_THREADED, get_ident, running_loop
 
+# With the coroutine's `cr_origin`, whose id finds the note once the weak reference is cleared.
+_Note = tuple[weakref.ref[Any], object, Owners]
+
 
 def kinds(session: Session) -> list[Kind[Any]]:
     return [Unawaited(session)]
-
-
-class _Note(NamedTuple):
-    coroutine: weakref.ref[Any]
-    made_at: object  # its `cr_origin`, whose id finds this note once the weak reference is cleared
-    owners: Owners
-
-    @property
-    def is_open(self) -> bool:
-        return (coroutine := self.coroutine()) is not None and coroutines.is_unstarted(coroutine)
 
 
 class Unawaited(Kind[Origin]):
@@ -60,6 +54,8 @@ class Unawaited(Kind[Origin]):
         if self._tracked is None and coroutines.track():
             self._tracked = get_ident()
         self._note_young(with_blocks(self.session.origins.ambient))
+        if FREE_THREADED and not watch.whole_run:
+            gc.collect()
 
     def closed(self, watch: Watch) -> None:
         if self.census is None or self.session.wanting(self.name):
@@ -79,32 +75,30 @@ class Unawaited(Kind[Origin]):
                 self._note_young(self.session.origins.answering())
 
     def _note_young(self, owners: Owners) -> None:
-        if FREE_THREADED and all(watch.whole_run for watch in self.session.wanting(self.name)):
-            return  # its collector has no generations, and to list all objects after each test would be slow
-        if len(self._notes) > self._limit:
-            self._forget_started()
-        for coroutine in coroutines.unstarted():
-            if (made_at := coroutine.cr_origin) and id(made_at) not in self._notes:
-                self._notes[id(made_at)] = _Note(weakref.ref(coroutine), made_at, owners)
-
-    def _forget_started(self) -> None:
-        for key, note in self._notes.copy().items():
-            if not note.is_open:
-                self._notes.pop(key, None)
-        self._limit = 2 * len(self._notes) + 256
+        if FREE_THREADED:
+            return
+        if len(notes := self._notes) > self._limit:
+            self._notes = notes = {key: note for key, note in notes.copy().items() if note[0]() is not None}
+            self._limit = 2 * len(notes) + 256
+        for coroutine in coroutines.young():
+            if made_at := coroutine.cr_origin:
+                notes.setdefault(id(made_at), (weakref.ref(coroutine), made_at, owners))
 
     def _after_test(self, test: Owner) -> None:
         self._collect_for(lambda owner: owner.lead is test)
 
     def settle(self, is_due: Callable[[Owner], bool], loop: object, when: str) -> None:
-        if loop is None:
+        if loop is None and self._is_on:
             self._collect_for(is_due)
+            if FREE_THREADED and any(map(is_due, BLOCKS.get())):
+                gc.collect()
 
     def _collect_for(self, is_due: Callable[[Owner], bool]) -> None:
         """One that has yet to start may be garbage in a cycle."""
         if self._notes:
-            self._forget_started()
-            owners = {owner for note in self._notes.copy().values() for owner in note.owners}
+            notes = self._notes.copy().items()
+            self._notes = {key: note for key, note in notes if coroutines.is_unstarted(note[0]())}
+            owners = {owner for _, _, each in self._notes.copy().values() for owner in each}
             if any(self.name in owner.watch.kinds and is_due(owner) for owner in owners):
                 gc.collect()
 
@@ -124,16 +118,17 @@ class Unawaited(Kind[Origin]):
         is_collected = self._collecting == get_ident()
         is_discarded = frame is not None and role_of(frame) == USER and coroutines.is_discarding(frame)
         is_recent = not is_collected and (note is None or is_discarded)
-        origin = Origin.without_site(self, origins.answering() if is_recent else note.owners if note else ())
+        origin = Origin.without_site(self, origins.answering() if is_recent else note[2] if note else ())
         if is_recent and frame is not None:
             origins.sites.note(origin, frame, running_loop(), running_loop() is not None)
         if made_at and not (is_recent and is_discarded):
             _lead_with(origin, *made_at[0])
         details = Details(names.of_coroutine(coroutine))
-        if is_collected and note is None and FREE_THREADED:
-            self._unowned.append((origin, details))
-        else:
-            findings.report(self.name, origin, details)
+        if is_collected and FREE_THREADED:
+            origin.owners = BLOCKS.get()
+            if any(watch.whole_run for watch in self.session.wanting(self.name)):
+                self._unowned.append((origin, details))
+        findings.report(self.name, origin, details)
 
 
 def _lead_with(origin: Origin, file: str, line: int, name: str) -> None:

@@ -127,11 +127,15 @@ def _instances(cls: type, generation: int | None) -> list[Any]:
     return [*itertools.chain(fill, matches, map(list.clear, [everything]))][1:-1]
 
 
-def unstarted() -> list[Any]:
-    """Those made since the last collection, or all of them where the collector has no generations."""
-    return [each for each in _instances(CoroutineType, 0) if not each.cr_suspended and is_unstarted(each)]
+def young() -> Iterator[Any]:
+    """Those made since the last collection that await nothing. It needs the GIL, and the collector's generations."""
+    found = itertools.filterfalse(operator.attrgetter("cr_suspended"), _instances(CoroutineType, 0))
+    # Python 3.11 can collect while it builds a coroutine. That one has no frame yet, and to read its origin crashes.
+    return found if sys.version_info >= (3, 12) else filter(operator.attrgetter("cr_frame"), found)
 
 
 def is_unstarted(coroutine: Any) -> bool:
     """A recorded warning keeps its coroutine alive, though that has been dropped."""
-    return inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED and not gc.is_finalized(coroutine)
+    if coroutine is None or gc.is_finalized(coroutine):
+        return False
+    return inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED

@@ -7,6 +7,9 @@ import time
 from _thread import get_ident
 from collections.abc import Callable
 from functools import partial
+from types import BuiltinFunctionType
+
+from leakguard._runtime.real import Real
 
 _system = sys.modules[os.name]  # blockbuster and pyfakefs replace the functions of `os`, and not these
 
@@ -19,6 +22,12 @@ class _Real:
     clock = getattr(time, "clock_gettime", None)
     clock_of = getattr(time, "pthread_getcpuclockid", None)
     set_cores = getattr(_system, "sched_setaffinity", None)
+
+
+class Clock:
+    """It is read twice in each step, and `perf_counter` is the cheapest. It is a fake if imported under a freeze."""
+
+    now: Callable[[], float] = time.perf_counter if type(time.perf_counter) is BuiltinFunctionType else Real.clock
 
 
 HAS_THREAD_CLOCKS = _Real.clock_of is not None

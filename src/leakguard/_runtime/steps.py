@@ -13,8 +13,9 @@ from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 from leakguard._runtime import loops, meters, names, tasks
+from leakguard._runtime.meters import Clock
 from leakguard._runtime.patches import Function, Patches
-from leakguard._runtime.real import Real, getframe, running_loop
+from leakguard._runtime.real import getframe, running_loop
 from leakguard._runtime.watchdog import Lane, Reading, Sample, Step, Watchdog, is_ours, position_of
 
 _STEPS = ("builtin_function_or_method", "method", "TaskStepMethWrapper")
@@ -83,11 +84,11 @@ class Steps:
                 self._end_unannounced(self._local.lane)
             return
         lane = self._local.lane or self._new_lane()
-        if lane.began and Real.clock() - lane.began >= self._least:
-            self._end(lane)
+        if lane.began and Clock.now() - lane.began >= self._least:
+            self._end(lane, tasks.current_task(loop))
         self._renew(lane)
         if lane.began:
-            lane.began = Real.clock()
+            lane.began = Clock.now()
         else:  # it began before our patches
             task = tasks.current_task(loop)
             entry = getattr(task and task.get_coro(), "cr_frame", None) or getframe(1)
@@ -100,20 +101,20 @@ class Steps:
 
     def _time_handles(self, original: Function) -> Function:
         """The hot path. `_Timed` does the same for uvloop."""
-        local, clock = self._local, Real.clock
+        local, clock = self._local, Clock.now
 
         def run(handle: Any) -> None:
             __tracebackhide__ = True
             lane = local.lane or self._new_lane()
             if (now := clock()) > lane.due:
                 now = self._renew(lane)
-            lane.callback, lane.context, lane.began = handle._callback, handle._context, now
+            lane.began = now
             try:
                 original(handle)
             finally:
                 if clock() - now >= self._least:
-                    self._end(lane)
-                lane.began, lane.callback, lane.context, handle = 0.0, None, None, None
+                    self._end(lane, handle._callback, handle._context)
+                lane.began, handle = 0.0, None  # a traceback may keep this frame
 
         self._callers.add(run.__code__)
         return run
@@ -156,14 +157,14 @@ class Steps:
                 lane.core, lane.queued = meters.current_core(), meters.time_queued()
                 lane.reading = self.watchdog.read(lane)
                 lane.due = lane.reading.at + self.watchdog.tick
-        return Real.clock()
+        return Clock.now()
 
     def _resume(self, *ignored: object) -> None:
         """The step that has forked may go on to wait for its child."""
         if self._is_on and self._local.lane is not None and self._local.lane.began:
             self.watchdog.start()
 
-    def _end(self, lane: Lane) -> None:
+    def _end(self, lane: Lane, callback: object, context: Context | None = None) -> None:
         if not (self._patches.active and lane.began):  # a loop that ran inside this step has ended it
             return
         with self._patches:
@@ -173,7 +174,7 @@ class Steps:
                 step = Step(lane.start(), lane.queued)
             samples = step.samples[:]
             samples.append(Sample(self.watchdog.read(lane), samples[-1].stack if samples else (), 0, True))
-            self._tell(lane.callback, lane.context, step, samples)
+            self._tell(callback, context, step, samples)
 
     def _end_unannounced(self, lane: Lane) -> None:
         while lane.unannounced:
@@ -199,18 +200,18 @@ class _Timed:
         __tracebackhide__ = True
         steps = self._steps
         lane = steps._local.lane or steps._new_lane()
-        if (now := Real.clock()) > lane.due:
+        if (now := Clock.now()) > lane.due:
             now = steps._renew(lane)
-        lane.callback, lane.began = self.__wrapped__, now
+        lane.began = now
         try:
             self.__wrapped__(*args)
         except BaseException as error:
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
             raise
         finally:
-            if Real.clock() - now >= steps._least:
-                steps._end(lane)
-            lane.began, lane.callback = 0.0, None
+            if Clock.now() - now >= steps._least:
+                steps._end(lane, self.__wrapped__)
+            lane.began = 0.0
             del self, args
 
     def __getattr__(self, name: str) -> Any:

@@ -13,6 +13,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from leakguard._runtime import meters
+from leakguard._runtime.meters import Clock
 from leakguard._runtime.places import module_of
 from leakguard._runtime.real import OWN_THREADS, Real, off_loop
 from leakguard._runtime.stacks import of_other_threads
@@ -62,8 +63,6 @@ class Lane:
         self.ident = _thread.get_ident()
         self.cpu = meters.cpu_meter()
         self.began = 0.0  # of the step that is running, which it also identifies
-        self.callback: Any = None
-        self.context: Any = None
         self.due = 0.0  # a step that begins after this time renews the next three fields first
         self.reading = Reading(0, 0, 0, 0)
         self.queued: float | None = None
@@ -96,11 +95,11 @@ class Watchdog:
 
     def note_collection(self, phase: str, info: object) -> None:
         total, since = self._collections
-        now = Real.clock()
+        now = Clock.now()
         self._collections = (total, now) if phase == "start" else (total + (since and now - since), 0.0)
 
     def read(self, lane: Lane) -> Reading:
-        (total, since), now = self._collections, Real.clock()
+        (total, since), now = self._collections, Clock.now()
         return Reading(now, lane.cpu(), total + (since and now - since), len(sys.modules))
 
     def start(self) -> None:
@@ -136,20 +135,20 @@ class Watchdog:
     def catch_up(self) -> None:
         """If the next look is overdue, let it happen."""
         looked_at = self.looked_at
-        if self._asleep is not None and Real.clock() - looked_at > LATE * self.tick:
+        if self._asleep is not None and Clock.now() - looked_at > LATE * self.tick:
             self._wait_until(lambda: self.looked_at != looked_at)
 
     @staticmethod
     def _wait_until(condition: Callable[[], bool]) -> None:
-        deadline = Real.clock() + _PATIENCE
-        while not condition() and Real.clock() < deadline:
+        deadline = Clock.now() + _PATIENCE
+        while not condition() and Clock.now() < deadline:
             Real.sleep(0.0001)
 
     def _run(self, asleep: _thread.LockType, started: _thread.LockType) -> None:
         try:
             try:
                 OWN_THREADS[_thread.get_ident()] = _thread.get_native_id()
-                self._own_cpu, self.looked_at = meters.cpu_meter(), Real.clock()
+                self._own_cpu, self.looked_at = meters.cpu_meter(), Clock.now()
             finally:
                 started.release()
             if hasattr(_signal, "pthread_sigmask"):  # a signal that the program blocks must stay pending
@@ -168,7 +167,7 @@ class Watchdog:
 
     def _look(self) -> bool:
         """Returns whether a long step is keeping its thread busy."""
-        now, busy = Real.clock(), False
+        now, busy = Clock.now(), False
         lanes = [
             (lane, began)
             for lane in [*self.lanes.values()]
@@ -176,7 +175,7 @@ class Watchdog:
         ]
         frames = of_other_threads() if lanes else {}
         found = [[(frame, position_of(frame)) for frame in self._inner(frames.get(lane.ident))] for lane, _ in lanes]
-        now = Real.clock()
+        now = Clock.now()
         witnessed, passed_over = self._turns.account_for(now - self.looked_at)
         for (lane, began), inner in zip(lanes, map(dict, found), strict=True):
             try:
