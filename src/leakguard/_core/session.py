@@ -57,7 +57,7 @@ class Session:
     def _load(self, names: Iterable[str]) -> list[Kind[Any]]:
         modules = [importlib.import_module(f"leakguard._kinds.{name.replace('-', '_')}") for name in names]
         kinds = [kind for module in modules for kind in module.kinds(self)]
-        self.kinds = [*self.kinds, *kinds]
+        self.kinds = sorted([*self.kinds, *kinds], key=lambda kind: not kind.comes_first)
         return kinds
 
     def _install(self, kinds: list[Kind[Any]]) -> None:
@@ -67,6 +67,9 @@ class Session:
 
     def kind(self, cls: type[AnyKind]) -> AnyKind:
         return next(kind for kind in self.kinds if isinstance(kind, cls))
+
+    def wanting(self, kind: str) -> list[Watch]:
+        return [watch for watch in self.watches if kind in watch.kinds]
 
     def switch(self, owner: Owner) -> None:
         """Make `owner` the test or fixture that is running."""
@@ -107,6 +110,8 @@ class Session:
             self.origins.switch(ambient, bind=False)
         else:
             self.origins.blocks_open -= 1
+        for kind in self.kinds:
+            kind.closed(watch)
         if not self.watches:
             for kind in self.kinds:
                 kind.uninstall()
