@@ -1,0 +1,1 @@
+"""Watches a running service: samples, verdicts, and the endpoint that `leakguard ps` reads."""
