@@ -100,12 +100,14 @@ Owners = tuple[Owner, ...]  # at most one for each watch
 class Origin(weakref.ref[Any]):
     """A weak reference to something that started, with what is noted at that moment. A kind may add to it."""
 
-    __slots__ = ("__dict__", "lines", "owners", "parent", "serial")
+    __slots__ = ("__dict__", "lines", "owners", "parent", "serial", "tally", "time")
 
     serial: int
     parent: int  # the serial of the task or thread that started it, or 0
     lines: tuple[Place, ...]  # users' and libraries' code on the way to its start: the creator, then its callers
     owners: Owners | None  # who has yet to judge it, and whom its descendants inherit. None marks machinery.
+    tally: Any  # these two are a monitor's, and unset without one
+    time: float
 
     # Rarely set, so they cost nothing for each task.
     heritage: tuple[Place, ...] = ()  # if none of its lines is own code: those of the nearest ancestor that has one
@@ -146,11 +148,14 @@ class Table(Generic[AnyOrigin]):
     def __init__(self, session: "Session") -> None:
         self.origins: dict[Any, AnyOrigin] = {}
         self.limit = 256
+        self.on_start: Callable[..., None] | None = None  # a monitor's. It is given the origin and the thing.
         self._session = session
 
     def add(self, key: object, origin: AnyOrigin) -> None:
         if origin.owners and origin.serial > self._session.newest:
             self._session.newest = origin.serial
+        if (on_start := self.on_start) is not None:
+            on_start(origin, origin())
         self.origins.pop(key, None)  # a reused key must move to the end
         self.origins[key] = origin
         if len(self.origins) > self.limit:

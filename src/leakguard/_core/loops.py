@@ -152,7 +152,7 @@ class Loops:
     def _sweep(self, loop: Loop, cancel_all: Callable[[], object]) -> None:
         __tracebackhide__ = True
         self._take(loop)
-        if self._patches.active and is_idle(loop):
+        if self._session.is_judging and is_idle(loop):
             self._session.judge.sweep(loop, cancel_all)
         else:
             cancel_all()
@@ -167,7 +167,7 @@ class Loops:
         def cancel_tasks(tasks: set[Any], loop: Loop) -> None:
             origins = filter(None, map(self._session.origins.tasks.of, tasks))
             stops_app = any(origin.lines and origin.lines[0].module == "aiohttp.web" for origin in origins)
-            if self._patches.active and not stops_app:
+            if self._session.is_judging and not stops_app:
                 self._session.judge.sweep(loop, lambda: original(all_tasks(loop), loop))
             else:
                 original(tasks, loop)

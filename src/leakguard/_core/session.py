@@ -68,6 +68,11 @@ class Session:
     def kind(self, cls: type[AnyKind]) -> AnyKind:
         return next(kind for kind in self.kinds if isinstance(kind, cls))
 
+    @property
+    def is_judging(self) -> bool:
+        """False if only monitors watch. They have no kinds to judge, and leave every shutdown as it is."""
+        return self.patches.active and any(watch.kinds for watch in self.watches)
+
     def switch(self, owner: Owner) -> None:
         """Make `owner` the test or fixture that is running."""
         self.judge.handing_over()
@@ -95,7 +100,7 @@ class Session:
         if watch.whole_run:
             self._outer_runs.append((origins.ambient, origins.is_machinery))
             origins.is_machinery = watch.is_machinery
-        else:
+        elif watch.kinds:
             origins.blocks_open += 1
         for kind in self.kinds:
             kind.opened(watch)
@@ -105,7 +110,7 @@ class Session:
         if watch.whole_run:
             ambient, self.origins.is_machinery = self._outer_runs.pop()
             self.origins.switch(ambient, bind=False)
-        else:
+        elif watch.kinds:
             self.origins.blocks_open -= 1
         if not self.watches:
             for kind in self.kinds:

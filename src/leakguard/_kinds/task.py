@@ -60,7 +60,7 @@ class Tasks(Kind[Origin]):
         relays, loop_thread, current_task, runner = tasks.RELAYS, tasks.loop_thread, tasks.current_task, tasks.CALLBACK
         latest: Any = lambda: None  # noqa: E731 - then the origin of the last task to start another
 
-        def note(task: Any) -> None:
+        def note(task: Any, coroutine: object = None) -> None:
             nonlocal latest
             origin = Origin(task, on_death)
             if enrol is not None:
@@ -103,6 +103,8 @@ class Tasks(Kind[Origin]):
                 origin.serial = serial = next_serial()
                 if origin.owners and serial > session.newest:
                     session.newest = serial
+                if (on_start := table.on_start) is not None:
+                    on_start(origin, task, coroutine)
                 known.pop(key := id(task), None)
                 known[key] = origin
                 if len(known) > table.limit:

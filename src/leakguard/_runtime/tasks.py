@@ -69,7 +69,8 @@ def _hook_constructor(patches: Patches, note: Function) -> None:
         __tracebackhide__ = True
         try:
             if "eager_start" in kwargs and kwargs["eager_start"] and running_loop() is not None:
-                note(task)  # first, since it may start others before this returns
+                # First, since it may start others before this returns. So the task cannot yet show its coroutine.
+                note(task, args[0] if args else kwargs.get("coro"))
                 original(task, *args, **kwargs)
             else:
                 original(task, *args, **kwargs)
