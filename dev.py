@@ -1,6 +1,7 @@
-"""Sets up `.venv` on first use, and runs the example or the tests in it. It needs only Python 3.11 or later.
+"""Sets up `.venv` on first use, and runs an example or the tests in it. It needs only Python 3.11 or later.
 
 python3 dev.py example [PYTEST OPTIONS]
+python3 dev.py live [--page FILE.html]
 python3 dev.py test [PYTEST OPTIONS]
 """
 
@@ -14,8 +15,9 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts" if os.name == "nt" else "bin") / "python"
 COMMANDS = {
-    "example": (".[example]", ["examples/scheduler", "-q"], ["--leakguard-probe"]),
-    "test": (".[test]", ["-p", "leakguard", "--leakguard-strict"], ["-n", "auto"]),
+    "example": (".[example]", ["-m", "pytest", "examples/scheduler", "-q"], ["--leakguard-probe"]),
+    "live": (".[example]", ["examples/live/demo.py"], []),
+    "test": (".[test]", ["-m", "pytest", "-p", "leakguard", "--leakguard-strict"], ["-n", "auto"]),
 }
 
 
@@ -32,7 +34,7 @@ def main(arguments: list[str]) -> int:
         if status := subprocess.call([PYTHON, "-m", "pip", "install", "--quiet", "--editable", extras], cwd=ROOT):
             return status
         stamp.write_bytes(wanted)
-    return subprocess.call([PYTHON, "-m", "pytest", *always, *(arguments[1:] or by_default)], cwd=ROOT)
+    return subprocess.call([PYTHON, *always, *(arguments[1:] or by_default)], cwd=ROOT)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ def watch(app, interval, page=None):
     command = ["run", "--monitor", "--interval", str(interval), "-m", "uvicorn", app]
     print(f"\n$ leakguard {' '.join(command)}", flush=True)
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         port, fd = listener.getsockname()[1], listener.fileno()
         server = subprocess.Popen(
             [*LEAKGUARD, *command, "--fd", str(fd), "--lifespan", "off", "--log-level", "warning"],

@@ -14,8 +14,9 @@ def load(port, seconds):
         connection.request("GET", path)
         connection.getresponse().read()
         if time.monotonic() > end:
-            return connection.close()
+            break
         time.sleep(0.015)
+    connection.close()
 
 
 if __name__ == "__main__":

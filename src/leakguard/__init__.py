@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from leakguard._frontends.blocks import LeakError, find_leaks, no_leaks
     from leakguard._frontends.snapshots import snapshot
     from leakguard._model import Leak
+    from leakguard._monitor.monitor import Monitor
+    from leakguard._monitor.site import Site
 
-__all__ = ["Leak", "LeakError", "find_leaks", "no_leaks", "snapshot"]
+__all__ = ["Leak", "LeakError", "Monitor", "Site", "find_leaks", "no_leaks", "snapshot"]
 
 # Makes `-p leakguard` work even where pytest's autoloading is off.
 pytest_plugins = ["leakguard._frontends.pytest.options"]
@@ -21,6 +23,8 @@ pytest_plugins = ["leakguard._frontends.pytest.options"]
 _HOMES = {
     "Leak": "_model",
     "LeakError": "_frontends.blocks",
+    "Monitor": "_monitor.monitor",
+    "Site": "_monitor.site",
     "find_leaks": "_frontends.blocks",
     "no_leaks": "_frontends.blocks",
     "snapshot": "_frontends.snapshots",
@@ -29,7 +33,7 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("samples", "service", "testing"):
+        if name in ("metrics", "samples", "service", "testing"):
             return import_module(f"leakguard.{name}")
         if name in _HOMES:
             return getattr(import_module(f"leakguard.{_HOMES[name]}"), name)

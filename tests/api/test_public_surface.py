@@ -11,7 +11,8 @@ import pytest
 import leakguard
 
 NAMES = {
-    "leakguard": "Leak LeakError find_leaks no_leaks snapshot",
+    "leakguard": "Leak LeakError Monitor Site find_leaks no_leaks snapshot",
+    "leakguard.metrics": "PrometheusCollector",
     "leakguard.testing": "check_service",
     "leakguard.service": "Service State StopTimeout run",
     "leakguard.samples": "Event EventPublisher EventSystem PartitionManager Pod QueueConfig Scheduler Subscription"
@@ -36,6 +37,8 @@ def test_exports(module):
     [
         (leakguard.no_leaks, "function grace allow kinds"),
         (leakguard.find_leaks, "grace allow kinds"),
+        (leakguard.Monitor, "interval window exemptions on_finding"),
+        (leakguard.metrics.PrometheusCollector, "monitor max_functions"),
         (leakguard.testing.check_service, "factory exercise refusals timeout"),
         (leakguard.service.Service.spawn, "self coro name critical"),
         (leakguard.service.Service.stop, "self timeout"),
@@ -53,6 +56,12 @@ def test_a_leaks_fields():
         "kind name function test fixture package worker created_by stack waiting_on exempt exemption after_failure"
         " daemon pid top_function generic test_file shared sequence judged allowed errored callers parent cancelled"
         " in_cycle likely_fix origin test_line wrappers stuck error seconds shard"
+    )
+
+
+def test_a_sites_fields():
+    assert " ".join(field.name for field in dataclasses.fields(leakguard.Site)) == (
+        "kind function created_by origin alive started oldest waiting_on stack exempt verdict stuck retained callers"
     )
 
 

@@ -1,6 +1,7 @@
-"""The `leakguard` command: report, prune and run."""
+"""The `leakguard` command: report, prune, run and ps."""
 
 import argparse
+import contextlib
 import os
 import posixpath
 import sys
@@ -50,8 +51,15 @@ def _parser() -> _Parser:
         "--blocking", default=Options().blocking, metavar="SECONDS", help="how long a step may hold a loop"
     )
     run.add_argument("--resources", default=(), metavar="LIST", help="more classes to watch, as module.qualname")
+    run.add_argument("--monitor", action="store_true", help="watch it while it runs, for `leakguard ps`")
+    run.add_argument("--interval", metavar="SECONDS", help="between the monitor's samples; default: 10")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="the module to run, and its arguments")
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script to run, and its arguments")
+    ps = commands.add_parser("ps", help="show a monitored process's sites and verdicts, or list such processes")
+    ps.set_defaults(handler=_ps)
+    ps.add_argument("pid", nargs="?", metavar="PID")
+    ps.add_argument("--format", choices=("text", "json", "html"), default="text")
+    ps.add_argument("-v", "--verbose", action="store_true", help="show every site, and whole stacks")
     return parser
 
 
@@ -110,13 +118,34 @@ def _run(options: argparse.Namespace) -> int:
     # The program may change the working folder and the streams.
     root, stream, report = Path.cwd(), sys.stderr, options.json and options.json.absolute()
     exemptions = _exemptions(options.exemptions, Record())
-    program = Program(command, is_module=options.module is not None, kinds=kinds, grace=grace, options=watching)
+    is_module, monitor = options.module is not None, _monitor(options)
+    program = Program(command, is_module=is_module, kinds=kinds, grace=grace, options=watching, within=monitor)
     verdict = exemptions.decide(merge([program.record]), Rules())
     _print_text(verdict, options, root, stream)
     if report:
         outputs.write_json(report, verdict)
     status = 4 if program.record.blind else program.status or int(verdict.failed)
     program.abandoned.exit_status = lambda: status
+    return status
+
+
+def _monitor(options: argparse.Namespace) -> contextlib.AbstractContextManager[object]:
+    if not options.monitor:
+        if options.interval is not None:
+            raise InputError("--interval needs --monitor")
+        return contextlib.nullcontext()
+    from leakguard._monitor.monitor import DEFAULT_INTERVAL, ProgramsMonitor
+
+    interval = DEFAULT_INTERVAL if options.interval is None else values.threshold("--interval", options.interval)
+    return ProgramsMonitor(interval=interval, exemptions=options.exemptions)
+
+
+def _ps(options: argparse.Namespace) -> int:
+    from leakguard._monitor.ps import ps
+
+    pid = None if options.pid is None else values.whole_number("PID", options.pid)
+    lines, status = ps(pid, options.format, verbose=options.verbose)
+    _print(lines, sys.stdout)
     return status
 
 

@@ -5,6 +5,7 @@ import runpy
 import signal
 import sys
 import traceback
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import FrameType
 
@@ -23,7 +24,14 @@ class Program:
     """Constructing it runs the program to its end."""
 
     def __init__(
-        self, command: list[str], *, is_module: bool, kinds: frozenset[str], grace: float, options: Options
+        self,
+        command: list[str],
+        *,
+        is_module: bool,
+        kinds: frozenset[str],
+        grace: float,
+        options: Options,
+        within: AbstractContextManager[object],
     ) -> None:
         if not is_module and not os.path.exists(command[0]):
             raise InputError(f"{command[0]}: no such script")
@@ -36,7 +44,8 @@ class Program:
                 raise InputError(f"not watched: {'; '.join(sorted(watch.blind))}")
             session.switch(nobody)
             self._globals: object = None  # holds the program's objects until the verdict, as a real `__main__` would
-            self.status = self._execute(command, is_module)
+            with within:
+                self.status = self._execute(command, is_module)
             if not watch.open:  # a forked child that ran on to the program's end
                 raise SystemExit(self.status)
             with session.contain:

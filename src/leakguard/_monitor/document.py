@@ -32,7 +32,7 @@ def parse(text: bytes) -> Process:
 
 def _site(data: dict[str, Any]) -> Site:
     data |= {name: data[name] and _frame(data[name]) for name in ("created_by", "origin")}
-    data["stack"] = tuple(map(_frame, data["stack"]))
+    data |= {name: tuple(map(_frame, data[name])) for name in ("stack", "callers")}
     return Site(**{field.name: data[field.name] for field in dataclasses.fields(Site)})
 
 

@@ -1,6 +1,8 @@
 """Decides whether a population piles up, from when its members were first seen and when they ended."""
 
 import bisect
+import collections
+import copy
 import math
 from collections.abc import Mapping
 
@@ -20,20 +22,31 @@ class Growth:
 
     def __init__(self, window: int) -> None:
         self._window = window
-        self._lags = _lags(window)
-        self._ended = [0.0] * len(self._lags)  # how many ended older than each lag; they fade over a window and that lag
+        self._lags, self._horizon = _lags(window), horizon(window)
+        self._ended = [0.0] * len(
+            self._lags
+        )  # how many ended older than each lag; they fade over a window and that lag
         self._cohorts: Mapping[int, int] = {}
         self.is_growing = False
 
     def add(self, number: int, cohorts: Mapping[int, int]) -> None:
         """`cohorts` counts those present in sample `number` by the sample, from 1, that first saw them."""
-        ended = [count * math.exp(-1 / (self._window + lag)) for count, lag in zip(self._ended, self._lags, strict=True)]
-        for first, count in self._cohorts.items():
+        oldest = number - self._horizon
+        cohorts, earlier = _merged(cohorts, oldest), _merged(self._cohorts, oldest)
+        ended = [
+            count * math.exp(-1 / (self._window + lag)) for count, lag in zip(self._ended, self._lags, strict=True)
+        ]
+        for first, count in earlier.items():
             if (gone := count - cohorts.get(first, 0)) > 0:
                 for index in range(bisect.bisect_left(self._lags, number - first)):
                     ended[index] += gone
         self._ended, self._cohorts = ended, cohorts
         self.is_growing = number >= self._window and bool(cohorts) and self._judge(number)
+
+    def would_grow(self, number: int, cohorts: Mapping[int, int]) -> bool:
+        trial = copy.copy(self)
+        trial.add(number, cohorts)
+        return trial.is_growing
 
     def _judge(self, number: int) -> bool:
         gaps = self._window - 1
@@ -48,6 +61,18 @@ class Growth:
                     return any(stayed[gaps // 2 :])
                 return all(any(stayed[part * gaps // parts : (part + 1) * gaps // parts]) for part in range(parts))
         return False
+
+
+def horizon(window: int) -> int:
+    """The age, in samples, past which instances need not be told apart."""
+    return 2 * _lags(window)[-1] + window
+
+
+def _merged(cohorts: Mapping[int, int], oldest: int) -> Mapping[int, int]:
+    merged: dict[int, int] = collections.defaultdict(int)
+    for first, count in cohorts.items():
+        merged[max(first, oldest)] += count
+    return merged
 
 
 def _lags(window: int) -> list[int]:

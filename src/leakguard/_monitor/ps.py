@@ -50,7 +50,8 @@ def read(pid: int) -> Process | None:
 def _list(form: str) -> tuple[Iterable[str], int]:
     if form == "html":
         raise InputError("--format html needs a PID; `leakguard ps` lists them")
-    processes, unread = [], []
+    processes: list[Process] = []
+    unread = []
     for pid in filter(_is_monitored, psutil.pids()):
         try:
             processes += filter(None, [read(pid)])

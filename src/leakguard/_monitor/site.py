@@ -26,6 +26,7 @@ class Site:
     verdict: Literal["stuck", "growing", "retained"] | None = None
     stuck: int = 0
     retained: int = 0
+    callers: tuple[Frame, ...] = ()
 
     @property
     def _is_finding(self) -> bool:

@@ -54,6 +54,8 @@ def facts(site: Site, sources: Mapping[str, str], *, verbose: bool) -> Iterator[
         yield line("started at", start)
     else:
         yield Fact("started at", start_of(site))
+    for index, caller in enumerate(site.callers):
+        yield line("" if index else "called from", caller)
     if site.created_by and site.created_by != start:
         yield line("through", site.created_by)
     own = [frame for frame in site.stack if frame._in_project]
@@ -85,24 +87,25 @@ def watched(process: Process) -> str:
 
 
 def status(site: Site) -> str:
-    return ", ".join(filter(None, [site.verdict, site.exempt and "exempt"]))  # type: ignore[list-item]
+    return ", ".join(filter(None, [site.verdict, "exempt" if site.exempt else None]))
 
 
 def report(process: Process, *, verbose: bool = False) -> Iterator[str]:
     for site in process.findings:
         yield from (*finding(site, process.sources, verbose=verbose), "")
     shown = process.sites if verbose else process.sites[: max(_MOST_ROWS, len(process.findings))]
-    rows = [
-        (f"{site.alive:,}", f"{site.started:,}", duration(site.oldest) if site.alive else "-")
-        + (site.kind, status(site) or "-", site.function, start_of(site))
-        for site in shown
-    ]
+    rows = map(_row, shown)
     yield from _table([("alive", "started", "oldest", "kind", "verdict", "function", "started at"), *rows], numbers=3)
     if rest := len(process.sites) - len(shown):
         yield f"and {count(rest, 'smaller site')}, which -v lists"
     yield ""
     yield from (f"leakguard: not watched: {plain(what)}" for what in process.unwatched)
     yield f"leakguard: process {process.pid}, {watched(process)}: {conclusion(process)}"
+
+
+def _row(site: Site) -> tuple[str, ...]:
+    numbers = f"{site.alive:,}", f"{site.started:,}", duration(site.oldest) if site.alive else "-"
+    return *numbers, site.kind, status(site) or "-", site.function, start_of(site)
 
 
 def listing(processes: Sequence[Process]) -> Iterator[str]:

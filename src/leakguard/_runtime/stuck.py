@@ -18,7 +18,7 @@ import sys
 import types
 import weakref
 from asyncio import Future, Task  # bound now, since tests mock the package's names
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from leakguard._runtime import names
@@ -33,7 +33,14 @@ _TURNS, _BLOCKED_AFTER = 3, 0.2
 
 _CONTAINERS = (dict, list, set, frozenset, tuple)
 # An extension's object may be called through a pointer that is no reference. None of these is.
-_PLAIN = (*_CONTAINERS, object, collections.deque, collections.OrderedDict, collections.defaultdict, functools.partial)
+_PLAIN: tuple[type, ...] = (
+    *_CONTAINERS,
+    object,
+    collections.deque,
+    collections.OrderedDict,
+    collections.defaultdict,
+    functools.partial,
+)
 _PLAIN += (types.CellType, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.SimpleNamespace)
 _STEPPERS = ("FutureIter", "async_generator_asend", "anext_awaitable", "coroutine_wrapper")
 _HEAP_TYPE = 1 << 9
@@ -60,26 +67,30 @@ def stuck(tasks: Iterable[Any]) -> list[Task[Any]]:
     return [task for task in tasks if id(task) in proved]
 
 
-def prove(tasks: Iterable[Any]) -> dict[int, tuple[Task[Any], Proof]]:
-    """By id, the stuck ones among `tasks` and among the tasks that those lead to. It may be called on any thread."""
+def prove(tasks: Iterable[Any], pause: Callable[[], None] = lambda: None) -> dict[int, tuple[Task[Any], Proof]]:
+    """By id, the stuck ones among `tasks` and among the tasks that those lead to.
+
+    It may be called on any thread, and calls `pause` often, where it may let other threads run.
+    """
     if not _counts_are_exact():
         return {}
     remaining = iter(tasks)
     batches = iter(lambda: list(itertools.islice(remaining, _BATCH)), [])
-    groups = [group for batch in batches if (group := _Region(batch).unreachable())]
+    groups = [group for batch in batches if (group := _Region(batch, pause).unreachable())]
     if not groups:
         return {}
     # Timers are read only now: a task that is still waiting for the same future has set none since.
     loops = {id(loop := Future.get_loop(task)): loop for group in groups for task, _ in group}
-    timeouts = Timeouts(loops.values())
+    timeouts = Timeouts(loops.values(), pause)
     for loop in loops.values():
         if loop is not running_loop() and loop.is_running():
             _let_turn(loop)
     proved = {}
     for group in groups:
+        pause()
         if timed := {id(task) for task, _ in group if timeouts.may_cancel(task)}:
             earlier = {id(task): proof for task, proof in group if id(task) not in timed}
-            again = _Region([task for task, _ in group if id(task) in earlier], only_these=True).unreachable()
+            again = _Region([task for task, _ in group if id(task) in earlier], pause, only_these=True).unreachable()
             group = [(task, earlier[id(task)]) for task, _ in again]
         if all(proof.holds for _, proof in group):
             proved.update({id(entry[0]): entry for entry in group})
@@ -104,14 +115,16 @@ def _let_turn(loop: Any) -> None:
 
 def is_main(task: Any) -> bool:
     """Whether a loop is being run until this task is done."""
-    functions = (each for each in callbacks_of(task) if type(each).__name__ in ("function", "cython_function_or_method"))
+    callbacks = callbacks_of(task) if names.is_a(task, Task) else ()
+    functions = (each for each in callbacks if type(each).__name__ in ("function", "cython_function_or_method"))
     return any("run_until_complete" in function.__qualname__ for function in functions)
 
 
 class _Region:
     """Some suspended tasks and the objects near them. Only `objects` refers to those, so all else goes by id."""
 
-    def __init__(self, tasks: list[Any], *, only_these: bool = False) -> None:
+    def __init__(self, tasks: list[Any], pause: Callable[[], None], *, only_these: bool = False) -> None:
+        self._pause = pause
         self.objects: dict[int, Any] = {}
         self.waiters: dict[int, int] = {}  # for each task, its future
         self.handles: set[int] = set()  # tasks and their coroutines, which anyone may hold
@@ -124,6 +137,7 @@ class _Region:
         """Other threads run meanwhile, so what is left is counted again until one count finds no way in."""
         self._drop([key for key in self.exposed if key not in self.handles])
         for _ in range(_ROUNDS):
+            self._pause()
             if not self.waiters:
                 break
             if ways_in := self._held_from_outside() + self._awake():
@@ -145,6 +159,8 @@ class _Region:
             for each in gc.get_referents(*level):
                 if id(each) in objects or not _is_plain(cls := type(each)):
                     continue
+                if len(objects) % 128 == 0:
+                    self._pause()
                 if len(objects) > min(_ROOM + _ROOM_PER_TASK * len(self.waiters), _MOST_OBJECTS):
                     return
                 if issubclass(cls, Task):
@@ -165,6 +181,7 @@ class _Region:
         # A generator may be suspended with borrowed references on its stack, which the count would get wrong.
         if not chain or any(type(each) is types.GeneratorType for each in chain) or names.code_of(chain[-1]) is _SLEEP:
             return []
+        self._pause()
         parts = {id(each): each for each in (task, *chain)}
         self.objects.update(parts)
         self.handles.update(parts)
@@ -180,12 +197,12 @@ class _Region:
     def _held_from_outside(self) -> list[int]:
         inside = [object(), *self.objects.values()]  # the first shows how many references are our own
         size = len(inside)
-        # No Python code runs within this one call, so no other thread does either.
-        edges, *numbers = itertools.chain(
+        counts: Iterator[Any] = itertools.chain(
             map(operator.call, [functools.partial(gc.get_referents, *inside)]),
             map(sys.getrefcount, inside),
             map(weakref.getweakrefcount, inside),
         )
+        edges, *numbers = counts  # no Python code runs within this one step, so no other thread does either
         explained = collections.Counter(map(id, edges))
         ours = numbers[0] + 1  # `objects` lacks the first
         return [
@@ -205,6 +222,7 @@ class _Region:
         for task, waiter in self.waiters.items():
             waiting[waiter].append(task)
         while used:
+            self._pause()
             level = [objects.pop(key) for key in used if key in objects]
             entered = [each for each in level if self.waiters.pop(id(each), None)]
             used = [key for key in map(id, gc.get_referents(*level)) if key in objects and key not in self.handles]

@@ -7,7 +7,7 @@ import gc
 import threading
 import types
 from asyncio import BaseEventLoop, Future, Task  # bound now, since tests mock the package's names
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from leakguard._runtime import names
@@ -15,7 +15,14 @@ from leakguard._runtime import names
 _FROM_A_TIMER, _FROM_A_WAITER = 10, 7  # how many references are followed
 _MOST_OBJECTS = 500  # from one callback, unless it cancels
 _WAKES_A_SLEEPER = vars(asyncio.futures)["_set_result_unless_cancelled"]
-_OPAQUE = (type, types.ModuleType, types.CodeType, types.FrameType, types.CoroutineType, contextvars.Context)
+_OPAQUE: tuple[type, ...] = (
+    type,
+    types.ModuleType,
+    types.CodeType,
+    types.FrameType,
+    types.CoroutineType,
+    contextvars.Context,
+)
 _OPAQUE += (asyncio.AbstractEventLoop, str, int, float, bytes, types.NoneType)
 _Timer, _threads = threading.Timer, threading.enumerate
 
@@ -23,7 +30,7 @@ _Timer, _threads = threading.Timer, threading.enumerate
 class Timeouts:
     """The timers of some loops, and `threading`'s, as they are now."""
 
-    def __init__(self, loops: Iterable[Any]) -> None:
+    def __init__(self, loops: Iterable[Any], pause: Callable[[], None]) -> None:
         self._timed: set[int] = set()  # the tasks and futures that a timer's callback has at hand
         self._untimed: set[int] = set()
         self._unknown: set[int] = set()  # loops that do not show their timers
@@ -31,10 +38,13 @@ class Timeouts:
         for loop in loops:
             if (handles := _handles_of(loop)) is None:
                 self._unknown.add(id(loop))
-            callbacks += filter(None, map(_callback_of, handles or ()))
+            for start in range(0, len(handles or ()), 500):
+                callbacks += filter(None, map(_callback_of, (handles or [])[start : start + 500]))
+                pause()
         callbacks += (_job_of(thread) for thread in _threads() if names.is_a(thread, _Timer))
         seen: tuple[set[int], set[int]] = set(), set()
         for parts in callbacks:
+            pause()
             # A set of tasks is a registry of handles, which most callbacks only happen to lie near.
             cancels = any(map(_mentions_cancel, parts))
             found = _futures_near(parts, _FROM_A_TIMER, seen[cancels], in_sets=cancels)
@@ -79,7 +89,7 @@ def _callback_of(handle: Any) -> list[Any] | None:
     if names.is_a(handle, asyncio.Handle):
         parts = [handle._callback, handle._args]
     else:
-        parts = [part for part in gc.get_referents(handle) if not names.is_a(part, _OPAQUE)]  # type: ignore[arg-type]
+        parts = [part for part in gc.get_referents(handle) if not issubclass(type(part), _OPAQUE)]
     for part in parts:
         if part is _WAKES_A_SLEEPER or type(part).__name__ == "TaskStepMethWrapper":
             return None

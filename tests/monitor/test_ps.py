@@ -1,0 +1,245 @@
+"""`leakguard run --monitor` and `leakguard ps`, on real processes."""
+
+import contextlib
+import html.parser
+import json
+import os
+import re
+import socket
+import sys
+import sysconfig
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+
+from leakguard._monitor import endpoint, ps
+
+NASTY = "<script>alert(1)</script>\x1b[2J\n::error::\"'\udc80"
+PROVES = not sysconfig.get_config_var("Py_GIL_DISABLED")
+LEAKS = """
+import asyncio, multiprocessing, os, sys, time
+
+tasks = []
+
+async def poll():
+    await asyncio.sleep(1000)
+
+async def read():
+    await asyncio.Queue().get()
+
+async def leak(*functions):
+    for _ in range(80):
+        tasks.extend(asyncio.create_task(function()) for function in functions)
+        await asyncio.sleep(0.005)
+
+async def serve(*functions):
+    await leak(*functions)
+    os.write(1, b"%d\\n" % os.getpid())
+    os.read(inbox, 1)  # blocks the loop
+    os._exit(0)
+
+def work():
+    asyncio.run(serve(poll))
+
+inbox = os.dup(0)
+"""
+
+
+@contextlib.contextmanager
+def running(project, *arguments):
+    child = project.start(*arguments)
+    try:
+        yield child
+    finally:
+        child.result = project.finish(child)
+
+
+def monitored(project, source, interval="0.005"):
+    project.write("service.py", LEAKS + source)
+    return running(project, "-m", "leakguard", "run", "--monitor", "--interval", interval, "service.py")
+
+
+def alive(pid):
+    return {site.function.rpartition(".")[2]: site.alive for site in ps.read(pid).sites}
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        assert not {"src", "href"} & dict(attributes).keys()
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.skipif(not PROVES, reason="nothing is proved without the GIL")
+def test_every_format_while_the_loop_is_blocked(project):
+    with monitored(project, f"read.__qualname__ = {NASTY!a}\nasyncio.run(serve(poll, read))") as child:
+        while not (line := child.stdout.readline()).strip().isdecimal():
+            assert line
+        text, data, page = (project.cli("ps", child.pid, "--format", form) for form in ("text", "json", "html"))
+        listing = project.cli("ps")
+    assert text.status == data.status == page.status == listing.status == 1
+    document = json.loads(data.output)
+    first = document["sites"][0]
+    assert (document["version"], first["function"]) == (1, f"__main__.{NASTY}")
+    assert (first["verdict"], first["stuck"], first["created_by"]["file"]) == ("stuck", 80, "service.py")
+    assert first["history"][0][1] < first["history"][-1][1] == 80
+    assert text.output.startswith("stuck: 80 tasks of __main__.<script>alert(1)</script>\\x1b[2J\\n::error::")
+    assert "await asyncio.Queue().get()" in text.output
+    parsed = Page(page.output)
+    assert "script" not in parsed.tags
+    assert parsed.tags.count("polyline") > len(document["sites"])
+    assert parsed.text.index("<script>alert(1)</script>") < parsed.text.index("All sites")
+    assert re.search(rf"^ *{child.pid} +161 +[12] +service.py$", listing.output, re.MULTILINE)
+    assert "\x1b" not in text.output + page.output + child.result.output
+
+
+def test_a_clean_service_and_its_end(project, tmp_path):
+    (folder := tmp_path / "tmp").mkdir()
+    project.write("service.py", "print(flush=True)\ninput()")
+    child = project.start("-m", "leakguard", "run", "--monitor", "service.py", env={"TMPDIR": str(folder)})
+    child.stdout.readline()
+    result, connections = project.cli("ps", child.pid), psutil.net_connections("inet")
+    ended = project.finish(child, "\n")
+    assert (result.status, ended.status) == (0, 0)
+    assert result.last_line.endswith("no verdict; growth is judged after 30 samples")
+    assert [each for each in connections if each.pid == child.pid] == []
+    assert ended.output.startswith("leakguard: no leaks")
+    assert list(folder.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["ps", os.getppid()], "is not monitored"),
+        (["ps", 10**30], "no such process"),
+        (["ps", "web"], "PID: 'web' is not a whole number"),
+        (["ps", "--format", "html"], "needs a PID"),
+        (["run", "--interval", "1", "workers.py"], "--interval needs --monitor"),
+        (["run", "--monitor", "--interval", "0", "workers.py"], "--interval: '0' is not"),
+    ],
+    ids=["unmonitored", "absent", "no pid", "page", "interval alone", "no interval"],
+)
+def test_bad_input(project, arguments, cause):
+    result = project.cli(*arguments)
+    assert result.status == 4
+    assert cause in result.output
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_each_worker_has_its_own_monitor(project, method):
+    source = f"""
+if __name__ == "__main__":
+    workers = [multiprocessing.get_context({method!r}).Process(target=work) for _ in range(2)]
+    for worker in workers:
+        worker.start()
+    input()
+    for worker in workers:
+        worker.kill()
+        worker.join()
+else:
+    inbox, _ = os.pipe()
+"""
+    with monitored(project, source, interval="10") as child:
+        lines = iter(child.stdout.readline, "")
+        workers = [int(next(line for line in lines if line.strip().isdecimal())) for _ in range(2)]
+        assert [alive(pid)["poll"] for pid in workers] == [80, 80]
+        assert alive(child.pid) == {"work": 2}
+        child.stdin.write("\n")
+        child.stdin.flush()
+
+
+def test_a_forked_worker_of_a_program_with_its_own_monitor(project):
+    source = """
+import leakguard, subprocess, threading
+with leakguard.Monitor() as monitor:
+    subprocess.run(["true"], preexec_fn=lambda: threading.active_count() == 1 or os._exit(1), check=True)
+    if os.fork() == 0:
+        work()
+    os.wait()
+"""
+    project.write("service.py", LEAKS + source)
+    with running(project, "-W", "ignore", "service.py") as child:
+        assert alive(int(child.stdout.readline()))["poll"] == 80
+        assert "poll" not in alive(child.pid)
+
+
+def test_uvicorn_with_two_workers(project):
+    application = """
+async def app(scope, receive, send):
+    await leak(poll)
+    await receive()
+    os.write(1, b"%d\\n" % os.getpid())
+    await send({"type": "lifespan.startup.complete"})
+    await receive()
+    await send({"type": "lifespan.shutdown.complete"})
+"""
+    project.write("service.py", LEAKS + application)
+    server = ["uvicorn", "service:app", "--workers", "2", "--port", "0", "--log-level", "error"]
+    with running(project, "-m", "leakguard", "run", "--monitor", "-m", *server) as child:
+        try:
+            workers = {int(child.stdout.readline()) for _ in range(2)}
+            assert [alive(pid)["poll"] for pid in workers] == [80, 80]
+        finally:
+            child.terminate()
+
+
+@pytest.fixture(params=[True, False] if sys.platform == "linux" else [False], ids=lambda each: f"abstract={each}")
+def served(request, monkeypatch):
+    """The address of an endpoint whose answer is too long for a socket's buffer."""
+    monkeypatch.setattr(endpoint, "_ABSTRACT", request.param)
+    server = endpoint.Endpoint(lambda: b"x" * 5_000_000)
+    thread = threading.Thread(target=server.serve)
+    thread.start()
+    (address,) = endpoint.addresses(psutil.Process())
+    yield address
+    server.stop()
+    thread.join()
+    server.close()
+    assert endpoint.addresses(psutil.Process()) == []
+    assert request.param or not Path(address).parent.exists()
+
+
+def test_clients_that_stall_leave_or_send_rubbish_hold_nothing_up(served):
+    with contextlib.ExitStack() as stack:
+        for number in range(20):
+            client = stack.enter_context(socket.socket(socket.AF_UNIX))
+            client.connect(served)
+            if number % 3 == 1:
+                client.sendall(b"\x80\x04rubbish" * 100)
+            elif number % 3 == 2:
+                client.close()
+        assert len(endpoint.read(served, 60)) == 5_000_000
+
+
+def test_another_user_gets_nothing(served, monkeypatch):
+    if not served.startswith("\0"):
+        assert Path(served).parent.stat().st_mode & 0o777 == 0o700
+        return
+    monkeypatch.setattr(os, "geteuid", lambda mine=os.geteuid(): mine + 1)  # noqa: B008
+    with socket.socket(socket.AF_UNIX) as client:
+        client.connect(served)
+        assert client.recv(1) == b""
+    with pytest.raises(PermissionError):
+        endpoint.read(served, 60)
+
+
+@pytest.mark.skipif(not PROVES, reason="nothing is proved without the GIL")
+def test_the_example_finds_both_leaks_and_then_none(project):
+    demo = Path(__file__).parents[2] / "examples/live/demo.py"
+    result = project.python(demo, "--interval", "0.05", "--page", "page.html")
+    assert result.status == 0
+    assert re.findall(r"^(\w+): \d+ tasks of (\S+)", result.output, re.MULTILINE) == [
+        ("stuck", "app.write_audit_log"),
+        ("growing", "app.poll_prices"),
+    ]
+    assert "the first leak" in (project.root / "page.html").read_text()
+    assert result.last_line.endswith("no verdict")
