@@ -173,7 +173,7 @@ class Sampler:
             oldest=max(now - began, 0.0),
             waiting_on=leak.waiting_on,
             stack=leak.stack,
-            verdict="stuck" if proved else history and history.verdict(len(alive), retained),
+            verdict="stuck" if proved else history.verdict(len(alive), retained) if history else None,
             stuck=len(proved),
             retained=retained,
             callers=leak.callers,
