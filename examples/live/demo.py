@@ -35,12 +35,12 @@ def watch(app, interval, page=None):
         )
     try:
         load(port, 0)  # returns once the service is up
-        samples, end = json.loads(ps(server.pid, "--format", "json"))["samples"] + 35, time.monotonic() + 60
-        seen = {"samples": 0}
+        seen = json.loads(ps(server.pid, "--format", "json"))
+        samples, end = seen["samples"] + 40, time.monotonic() + 60
         with subprocess.Popen([sys.executable, Path(__file__).with_name("load.py"), str(port), "60"]) as client:
             try:
                 while seen["samples"] < samples and time.monotonic() < end:
-                    time.sleep(10 * interval)
+                    time.sleep((samples - seen["samples"]) * interval + 0.5)
                     seen = json.loads(ps(server.pid, "--format", "json"))
                 print(f"$ leakguard ps {server.pid}\n{ps(server.pid)}", end="", flush=True)
                 if page:

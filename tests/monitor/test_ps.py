@@ -98,7 +98,7 @@ def test_every_format_while_the_loop_is_blocked(project):
     assert "script" not in parsed.tags
     assert parsed.tags.count("polyline") > len(document["sites"])
     assert parsed.text.index("<script>alert(1)</script>") < parsed.text.index("All sites")
-    assert re.search(rf"^ *{child.pid} +161 +[12] +service.py$", listing.output, re.MULTILINE)
+    assert re.search(rf"^ *{child.pid} +161 +[12] +\S*service.py$", listing.output, re.MULTILINE)
     assert "\x1b" not in text.output + page.output + child.result.output
 
 

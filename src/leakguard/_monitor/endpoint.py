@@ -6,6 +6,7 @@ it is a file in a folder that only the user can enter.
 """
 
 import contextlib
+import errno
 import os
 import re
 import selectors
@@ -140,7 +141,11 @@ def addresses(process: Any) -> list[str]:
 def read(address: str, timeout: float) -> bytes:
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(timeout)
-        connection.connect(address)
+        deadline = Real.clock() + timeout
+        while (error := connection.connect_ex(address)) == errno.EAGAIN and Real.clock() < deadline:
+            Real.sleep(_BETWEEN_CLIENTS)  # its queue is full
+        if error:
+            raise TimeoutError if error == errno.EAGAIN else OSError(error, os.strerror(error))
         if not _is_same_user(connection):
             raise PermissionError
         parts: Iterator[bytes] = iter(lambda: connection.recv(1 << 16), b"")
