@@ -123,6 +123,16 @@ class Origin(weakref.ref[Any]):
         origin.serial, origin.owners, origin.parent, origin.lines = next_serial(), owners, 0, ()
         return origin
 
+    def inherit(self, parent: "Origin") -> None:
+        """Set `heritage`, if it is needed and there is own code to pass on."""
+        for line in self.lines:
+            if line.alone:
+                return
+        for line in (heritage := parent.heritage or parent.lines):
+            if line.alone:
+                self.heritage = heritage
+                return
+
     def release(self, watch: Watch) -> None:
         """The watch is done with it: neither it nor its later descendants are reported there again."""
         if owners := self.owners:
@@ -164,6 +174,10 @@ class Table(Generic[AnyOrigin]):
     def of(self, thing: object) -> AnyOrigin | None:
         origin = self.origins.get(id(thing))
         return origin if origin is not None and origin() is thing else None
+
+    def everything(self) -> list[AnyOrigin]:
+        """Dead ones too. With the GIL, listing them is one step, and cheaper than a copy."""
+        return list((self.origins.copy() if FREE_THREADED else self.origins).values())
 
     def since(self, serial: int) -> list[AnyOrigin]:
         """The origins newer than `serial` whose referents exist. With the GIL, older ones cost nothing."""

@@ -7,7 +7,7 @@ from contextvars import ContextVar, Token
 from types import FrameType
 from typing import Any
 
-from leakguard._core.ledger import AnyOrigin, Origin, Owners, Table
+from leakguard._core.ledger import AnyOrigin, Origin, Owners, Table, next_serial
 from leakguard._core.sites import Sites
 from leakguard._runtime.places import RUNNER, Place
 from leakguard._runtime.real import get_ident, getframe, running_loop
@@ -80,16 +80,19 @@ class Origins:
         frame: FrameType | None = None,
         task_loop: object = None,
         parent: Origin | None = None,
+        blank: AnyOrigin | None = None,
     ) -> AnyOrigin:
         """The origin of `thing`, which this stack is starting from `frame` outward.
 
         A task gives its loop. `parent` is for a starter that is neither an asyncio task nor a thread.
+        `blank` is filled in, if the caller has made one already.
         """
         loop = running_loop()
         task = None if loop is None else current_task(loop)
         owners, starter = self._who(loop, task)
         parent = starter or parent
-        origin = cls.without_site(thing, owners)
+        origin = cls(thing) if blank is None else blank
+        origin.serial, origin.owners = next_serial(), owners
         origin.parent = 0 if parent is None else parent.serial
         role = self.sites.note(origin, frame or getframe(1), task_loop or loop, loop is not None)
         if origin.lines:
@@ -105,8 +108,8 @@ class Origins:
         elif task_loop is not None and task is not None and parent is not None:
             origin.owners = None  # a runner's own task made it, with none of the user's code in between
             self._hosts = [host for host in self._hosts if host() is not None] + [weakref.ref(thing)]
-        if parent is not None and not any(line.alone for line in origin.lines):
-            origin.heritage = parent.heritage or parent.lines
+        if parent is not None:
+            origin.inherit(parent)
         return origin
 
     def _who(self, loop: object, task: object) -> tuple[Owners, Origin | None]:

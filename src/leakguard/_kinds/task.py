@@ -53,12 +53,19 @@ class Tasks(Kind[Origin]):
                 tasks.silence(task)
 
     def _make_note(self, hook: tasks.Hook) -> Function:
-        """The hot path. It is `Origins.trace` and `Table.add`, inlined for a task that own code starts in a task."""
+        """The hot path. It is `Origins.trace` and `Table.add`, inlined for a task that is started in a task."""
         session, table, origins = self.session, self.table, self.session.origins
         patches, known, places, sites = session.patches, table.origins, origins.sites.places, origins.sites
         depth, on_death, enrol = hook
         relays, loop_thread, current_task, runner = tasks.RELAYS, tasks.loop_thread, tasks.current_task, tasks.CALLBACK
         latest: Any = lambda: None  # noqa: E731 - then the origin of the last task to start another
+
+        stranger = Origin.without_site(self, None)
+        stranger.serial = 0
+
+        def older() -> Origin | None:
+            """Stands for a task that predates the session, where no test could be blamed through its context."""
+            return None if origins.ambient else stranger
 
         def note(task: Any, coroutine: object = None) -> None:
             nonlocal latest
@@ -84,22 +91,24 @@ class Tasks(Kind[Origin]):
                     place = places.get(id(frame.f_code) + frame.f_lasti)
                 if (
                     place is not None
-                    and (lines := place.alone)
+                    and place.role == USER
                     and loop is not None
                     and not (origins.blocks_open or origins.acting)
                     and (creator := current_task(loop)) is not None
-                    and ((parent := latest)() is creator or (parent := table.of(creator)) is not None)
+                    and ((parent := latest)() is creator or (parent := table.of(creator) or older()) is not None)
                     and ((owners := parent.owners) is not None or get_ident() == origins.main)
                 ):
                     latest = parent
                     origin.owners = origins.ambient if owners is None else owners
                     origin.parent = parent.serial
                     if (outer := frame.f_back) is None or outer.f_code is runner:
-                        origin.lines = lines
+                        origin.lines = place.alone or (place,)
                     else:
                         sites.note(origin, frame, loop, True)
+                    if not place.alone:
+                        origin.inherit(parent)
                 else:
-                    origin = self._trace(task, loop)
+                    self._trace(task, loop, origin)
                 origin.serial = serial = next_serial()
                 if origin.owners and serial > session.newest:
                     session.newest = serial
@@ -114,17 +123,16 @@ class Tasks(Kind[Origin]):
 
         return note
 
-    def _trace(self, task: Any, running: object) -> Origin:
+    def _trace(self, task: Any, running: object, origin: Origin) -> None:
         origins = self.session.origins
         loop: Any = running if task.get_coro() is None else task.get_loop()  # an eager task has neither yet
         if running is None or origins.blocks_open:  # for a block, the loop may be older than the first watch
             self.session.loops.driven(loop)
-        origin = origins.trace(Origin, task, getframe(2), loop)
+        origins.trace(Origin, task, getframe(2), loop, blank=origin)
         for owner in origin.owners or () if origins.blocks_open else ():
             if owner.held is not None and task.get_coro() is not None and not task.done():
                 owner.held.add(task)
                 task.add_done_callback(owner.held.discard)
-        return origin
 
     def _silenced(self, task: Any) -> bool:
         origin = self.table.of(task)
