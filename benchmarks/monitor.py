@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import gc
 import json
+import logging
 import os
 import socket
 import statistics
@@ -61,6 +62,7 @@ async def serve(on):
         await web.TCPSite(runner, "127.0.0.1", 0).start()
         print(runner.addresses[0][1], flush=True)
         await asyncio.to_thread(sys.stdin.read)
+    os._exit(0)
 
 
 def cpu(options):
@@ -102,6 +104,7 @@ async def per_start(on):
 
 async def longest_stall(sort):
     """A coroutine notes each gap between two turns of the loop, while another thread samples or only sleeps."""
+    logging.disable()
     with leakguard.Monitor(interval=None) as watching:
         _held = await idle_tasks(100_000, stuck=sort == "stuck")
         gc.collect()

@@ -45,7 +45,7 @@ class Census:
         for thing, origin in kind.existing():
             is_noted = kind.table.origins.get(thing.pid if kind is self._processes else id(thing))
             if origin.owners is not None and (is_noted is None or is_noted() is not thing):
-                origin.serial, origin.stand_in = 0, thing if kind is self._processes else None
+                origin.serial, origin.stand_in = -next_serial(), thing if kind is self._processes else None
                 yield origin
 
     def take(self, now: float, times: Sequence[float], first: int, pause: Callable[[], None]) -> list[Crowd]:
@@ -53,7 +53,7 @@ class Census:
         crowds: tuple[dict[Tally, Crowd], ...] = {}, {}  # by `is_older`
         for kind in self.starts.kinds:
             unseen = self._unseen[kind] = [origin for origin in self._unseen[kind] if origin() is not None]
-            origins = [*unseen, *kind.table.origins.copy().values()]
+            origins = [*unseen, *kind.table.everything()]
             for start in range(0, len(origins), _BETWEEN_PAUSES):
                 self._count(kind, origins[start : start + _BETWEEN_PAUSES], crowds, now, times, first)
                 pause()

@@ -1,58 +1,70 @@
 """Chooses which tasks the proof of stuck is tried on in each sample, and remembers what it proved."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from leakguard._core.ledger import Origin
 from leakguard._runtime.stuck import Proof, prove
 
+T = TypeVar("T")
 _OLDEST = 3  # of each site are always tried, since whatever is stuck soon becomes the oldest
+_AT_ONCE = 4000  # even to free what a proof has used holds the interpreter
 
 
 class Proofs:
     """A proof costs far more than a count. So a sample tries only some tasks, in turn, and more where it finds any."""
 
     def __init__(self) -> None:
-        self._held: dict[int, tuple[Origin, Proof]] = {}  # by the origin's id
+        self._held: dict[int, Proof] = {}  # by the serial of the task's origin
         self._turn = 0
 
     def stuck(self, origins: Sequence[Origin]) -> list[Origin]:
-        return [origin for origin in origins if id(origin) in self._held] if self._held else []
+        return [origin for origin in origins if origin.serial in self._held] if self._held else []
 
     def update(self, sites: Sequence[list[Origin]], some: int, more: int, pause: Callable[[], None]) -> None:
         """`sites` has each site's live asyncio tasks, oldest first."""
-        held = self._held
-        lapsed = {proof.group for origin, proof in held.values() if origin() is None or not proof.holds}
-        doubted = {key for key, (_, proof) in held.items() if proof.group in lapsed}
+        changed = self._drop_lapsed(pause)
         total = sum(map(len, sites))
         start = self._turn if self._turn < total and some < total else 0
         self._turn = start + some
         in_turn = itertools.islice(itertools.chain.from_iterable(sites), start, start + some)
         oldest = (origin for site in sites for origin in itertools.islice(self._unproved(site), _OLDEST))
-        tried = {id(origin): origin for origin in (*in_turn, *oldest)}
-        for key in doubted:
-            del held[key]
-        found = self._try(list(tried.values()), pause) | doubted
-        rest = (
-            origin
-            for site in sites
-            if found and not found.isdisjoint(map(id, site))
-            for origin in self._unproved(site)
-            if id(origin) not in tried
-        )
-        self._try(list(itertools.islice(rest, more)), pause)
+        tried = {origin.serial: origin for origin in (*in_turn, *oldest)}
+        # What began together is the most likely to be entangled.
+        changed |= self._try((tried[serial] for serial in sorted(tried)), pause)
+        suspect = (site for site in sites if changed and any(origin.serial in changed for origin in site))
+        rest = (origin for site in suspect for origin in self._unproved(site) if origin.serial not in tried)
+        self._try(itertools.islice(rest, more), pause)
+
+    def _drop_lapsed(self, pause: Callable[[], None]) -> set[int]:
+        """Forget the proofs that no longer hold, and those that leaned on them. Returns their serials."""
+        held = self._held
+        groups = {proof.group for part in _parts(held.values(), 500, pause) for proof in part if not proof.holds}
+        lapsed = {serial for serial, proof in held.items() if proof.group in groups} if groups else set()
+        for serial in lapsed:
+            del held[serial]
+        return lapsed
 
     def _unproved(self, site: list[Origin]) -> Iterator[Origin]:
-        return (origin for origin in site if id(origin) not in self._held)
+        return (origin for origin in site if origin.serial not in self._held)
 
-    def _try(self, origins: list[Origin], pause: Callable[[], None]) -> set[int]:
-        """The ids of the origins that are newly proved. An earlier proof that now fails is dropped."""
-        origins.sort(key=lambda origin: origin.serial)  # what began together is most likely entangled
-        proved, new = prove((origin() for origin in origins), pause), set()
-        for origin in origins:
-            earlier = self._held.pop(id(origin), None)
-            if (entry := proved.get(id(origin()))) is not None:
-                self._held[id(origin)] = origin, entry[1]
-                if earlier is None:
-                    new.add(id(origin))
+    def _try(self, origins: Iterable[Origin], pause: Callable[[], None]) -> set[int]:
+        """The serials of those that are newly proved. An earlier proof that now fails is dropped."""
+        new = set()
+        for part in _parts(origins, _AT_ONCE, pause):
+            proved = prove((origin() for origin in part), pause)
+            for origin in part:
+                earlier = self._held.pop(origin.serial, None)
+                if (entry := proved.get(id(origin()))) is not None:
+                    self._held[origin.serial] = entry[1]
+                    if earlier is None:
+                        new.add(origin.serial)
         return new
+
+
+def _parts(items: Iterable[T], size: int, pause: Callable[[], None]) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while part := list(itertools.islice(remaining, size)):
+        yield part
+        pause()

@@ -15,6 +15,7 @@ from leakguard._runtime import names, tracers
 from leakguard._runtime.real import Real
 
 _MOST_SITES, _MOST_CODES = 5000, 20_000  # a program may compile code for ever
+_NOTHING: Any = None, None, None
 
 
 class Tally:
@@ -41,6 +42,7 @@ class Starts:
         self.tallies: dict[object, Tally] = {}
         # By code and instruction. Where the code wraps another coroutine, a way to name that takes the tally's place.
         self._by_code: dict[tuple[int, object], tuple[object, Tally | Callable[[Any], str]]] = {}
+        self._latest: dict[object, tuple[Any, object, Tally]] = {}  # by an origin's lines
 
     def join(self) -> None:
         self._monitors += 1
@@ -64,20 +66,28 @@ class Starts:
                 origin.tally.started += 1
 
     def _task_started(self, origin: Origin, task: Any, coroutine: Any = None) -> None:
-        """The hot path."""
-        if origin.owners is not None:
-            origin.time = Real.clock()
-            tally = origin.tally = self._tally_of_task(
-                origin, task, task.get_coro() if coroutine is None else coroutine
-            )
-            tally.started += 1
+        """The hot path. A line mostly starts the same function as it did last time."""
+        if origin.owners is None:
+            return
+        if coroutine is None:
+            coroutine = task.get_coro()
+        lines, code, tally = self._latest.get(origin.lines) or _NOTHING
+        if type(coroutine) is not types.CoroutineType or coroutine.cr_code is not code:
+            lines, tally = origin.lines, self._tally_of_task(origin, task, coroutine)
+        origin.lines, origin.tally, origin.time = lines, tally, Real.clock()  # equal lines are kept once
+        tally.started += 1
 
     def _tally_of_task(self, origin: Origin, task: Any, coroutine: Any) -> Tally:
         if type(coroutine) is not types.CoroutineType:
             return self._tally(self.tasks, names.of_coroutine(coroutine).function, origin)
         key = id(coroutine.cr_code), origin.lines and origin.lines[0]
         _, known = self._by_code.get(key) or self._learn(key, origin, task, coroutine)
-        return known if isinstance(known, Tally) else self._tally(self.tasks, known(coroutine), origin)
+        if not isinstance(known, Tally):
+            return self._tally(self.tasks, known(coroutine), origin)
+        if len(self._latest) > _MOST_CODES:
+            self._latest.clear()
+        self._latest[origin.lines] = origin.lines, coroutine.cr_code, known
+        return known
 
     def _learn(self, key: Any, origin: Origin, task: Any, coroutine: Any) -> tuple[object, Any]:
         loop = None if task.get_coro() is None else task.get_loop()  # an eager task has neither yet
