@@ -25,7 +25,7 @@ from leakguard._monitor.history import History
 from leakguard._monitor.proofs import Proofs
 from leakguard._monitor.site import Point, Process, Site
 from leakguard._runtime import names, stuck, tasks
-from leakguard._runtime.real import Real
+from leakguard._runtime.real import FREE_THREADED, Real, running_loop
 
 Key = tuple[str, str, Frame | None]
 _RUN_FOR_EVER = ("asyncio.Future", "asyncio.Event.wait")
@@ -183,7 +183,11 @@ class Sampler:
     def _details(self, origin: Origin, function: str) -> Details | None:
         if (thing := origin()) is None:
             return None
-        if (kind := origin.tally.kind) is not self._census.starts.tasks:
+        kind = origin.tally.kind
+        is_ours = kind is self._census.starts.tasks and thing.get_loop() is running_loop()
+        if FREE_THREADED and kind.name != "process" and not is_ours:
+            return None  # without the GIL, it can crash to read a frame that another thread may run
+        if kind is not self._census.starts.tasks:
             details: Details | None = kind.describe(origin, thing)
             return details
         # As a generic target, its variables are not read. Up to Python 3.12, that would keep their values alive.
