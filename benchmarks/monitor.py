@@ -9,6 +9,7 @@ import contextlib
 import gc
 import json
 import logging
+import operator
 import os
 import socket
 import statistics
@@ -16,6 +17,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+import weakref
 
 import psutil
 
@@ -47,7 +49,19 @@ async def idle_tasks(count, stuck=False):
     return event, tasks
 
 
-async def serve(on):
+def note_the_least(loop):
+    """The floor for any monitor written in Python: a weak reference, the starting line and the time of each task."""
+    create_task, notes = loop.create_task, {}
+
+    def noting(coroutine, **options):
+        task, frame = create_task(coroutine, **options), sys._getframe(1)
+        notes[id(task)] = weakref.ref(task), frame.f_code, frame.f_lasti, time.monotonic()
+        return task
+
+    loop.create_task = noting
+
+
+async def serve(sort):
     """A server with the cheapest possible handler. It prints its port, and runs until its input closes."""
     from aiohttp import web
 
@@ -56,7 +70,9 @@ async def serve(on):
 
     app = web.Application()
     app.router.add_get("/", hello)
-    with monitor(on):
+    if sort == "floor":
+        note_the_least(asyncio.get_running_loop())
+    with monitor(sort == "monitored"):
         _held = await idle_tasks(5000)
         await (runner := web.AppRunner(app, access_log=None)).setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
@@ -66,29 +82,31 @@ async def serve(on):
 
 
 def cpu(options):
-    """The two servers take turns of 500 requests, so that both meet the same noise."""
-    ratios = []
+    """The servers take turns of 500 requests, so that all meet the same noise."""
+    ratios, floors = [], []
     for _ in range(options.rounds):
         with contextlib.ExitStack() as stack:
             servers = []
-            for on in (False, True):
-                child = stack.enter_context(start("serve", on, stdin=subprocess.PIPE))
+            for sort in ("plain", "floor", "monitored"):
+                child = stack.enter_context(start("serve", sort, stdin=subprocess.PIPE))
                 address = "127.0.0.1", int(child.stdout.readline())
                 connections = [stack.enter_context(socket.create_connection(address)) for _ in range(20)]
                 servers.append((psutil.Process(child.pid), connections))
             before = [sum(process.cpu_times()[:2]) for process, _ in servers]
             for turn in range(options.requests // 500):
-                for _, connections in servers[:: 1 if turn % 2 else -1]:
+                for _, connections in servers[turn % 3 :] + servers[: turn % 3]:
                     for _ in range(25):
                         for connection in connections:
                             connection.sendall(REQUEST)
                         for connection in connections:
                             while not connection.recv(4096).endswith(b"}"):
                                 pass
-            plain, watched = (sum(each.cpu_times()[:2]) - was for (each, _), was in zip(servers, before, strict=True))
+            after = [sum(process.cpu_times()[:2]) for process, _ in servers]
+        plain, floor, watched = map(operator.sub, after, before)
+        floors.append(floor / plain)
         ratios.append(watched / plain)
         print(f"  {plain / options.requests * 1e6:.1f} us a request, {watched / options.requests * 1e6:.1f} monitored")
-    return f"CPU of a busy aiohttp server beside 5,000 idle tasks: {spread(ratios, '.3f')} times unmonitored"
+    return f"CPU of a busy aiohttp server: {spread(ratios, '.3f')} times unmonitored; floor {spread(floors, '.3f')}"
 
 
 async def per_start(on):
@@ -185,7 +203,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figures", nargs="*", metavar="|".join(figures), default=figures)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--requests", type=int, default=200_000, help="for each server in each round")
+    parser.add_argument("--requests", type=int, default=100_000, help="for each server in each round")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:

@@ -32,9 +32,9 @@ class Census:
     def __init__(self, session: Session, *, is_forked: bool) -> None:
         self.starts: Starts = session.shared.get(Starts) or session.shared.setdefault(Starts, Starts(session))
         self._threads, self._processes = session.kind(Threads), session.kind(Processes)
-        self._since = next_serial()
         self._started_before = {tally: tally.started for tally in self.starts.tallies.copy().values()}
         self.starts.join()
+        self._since = next_serial()
         # What a forked child inherits does not run in it.
         self._unseen = {kind: [] if is_forked else [*self._never_noted(kind)] for kind in self.starts.kinds}
 
