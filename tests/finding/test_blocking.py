@@ -4,9 +4,11 @@ Time is the subject here, so these tests sleep. Each hold is several times the l
 """
 
 import asyncio
+import concurrent.futures
 import os
 import re
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -198,6 +200,57 @@ def test_tasks_callbacks_and_protocols(run):
         run(main())
     found = {(short(leak.function), short(leak.top_function)) for leak in leaks}
     assert found == {("scans", "scan"), ("on_timer", "on_timer"), ("data_received", "nap")}
+
+
+def test_waits_inside_calls_that_leakguard_patches():
+    def joins():
+        (thread := threading.Thread(target=nap)).start()
+        thread.join()
+
+    def shuts_down():
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            pool.submit(nap)
+
+    def runs():
+        subprocess.run([sys.executable, "-Sc", "import time; time.sleep(0.25)"], check=True)
+
+    async def main():
+        for wait in (joins, shuts_down, runs):
+            wait()
+            await asyncio.sleep(0)
+
+    with find() as leaks:
+        asyncio.run(main())
+    assert [short(leak.top_function) for leak in leaks] == ["joins", "shuts_down", "runs"]
+
+
+def test_other_runners(project):
+    project.write("app.py", APP)
+    project.tests("""
+        import app, unittest, uvloop
+
+        @pytest.mark.anyio
+        @pytest.mark.parametrize("anyio_backend", ["asyncio"])
+        async def test_anyio(anyio_backend):
+            time.sleep(0.15)
+            await asyncio.sleep(0)
+            await app.log_in()
+
+        def test_runs_its_own_loop():
+            async def main():
+                time.sleep(0.15)
+            uvloop.run(main())
+
+        class Case(unittest.IsolatedAsyncioTestCase):
+            async def asyncSetUp(self):
+                time.sleep(0.15)
+
+            async def test_unittest(self):
+                await app.log_in()
+    """)
+    result = project.run(ON, "-p", "anyio", "--asyncio-mode=strict")
+    assert result.blamed == [("test_anyio[asyncio]", "test_anyio"), ("test_unittest", "Case.test_unittest")]
+    assert {leak["top_function"] for leak in result.leaks} == {"app.hash_password"}
 
 
 def test_a_block_takes_only_its_own_part_of_a_step(run):

@@ -101,6 +101,7 @@ def test_each_lost_exception_fails_the_test_that_started_it(project):
     assert (leak["kind"], leak["error"]) == ("exception", "KeyError: 'title'")
     assert (leak["created_by"]["function"], leak["top_function"]) == ("test_it.test_dropped", "test_it.crash")
     assert 'raise error or KeyError("title")' in result.output
+    assert "raised during the grace" not in result.output
 
 
 def test_on_a_shared_loop_the_starter_is_blamed_and_a_later_reader_counts(project):
@@ -249,3 +250,37 @@ def test_a_block_answers_only_for_its_own():
         outside.exception()
 
     asyncio.run(main())
+
+
+def test_what_a_library_passes_to_the_loop_has_been_looked_at():
+    async def main():
+        task = asyncio.create_task(crash(KeyError()))
+        await turn()
+        context = {"message": "The job failed", "exception": task.exception(), "handle": task}
+        asyncio.get_running_loop().call_exception_handler(context)
+
+    assert found_by(asyncio.run, main) == []
+
+
+def test_a_tracers_task_factory_does_not_change_the_function():
+    def factory(loop, coroutine, **options):
+        async def traced():
+            return await coroutine
+
+        return asyncio.Task(traced(), loop=loop, **options)
+
+    async def main():
+        asyncio.get_running_loop().set_task_factory(factory)
+        await asyncio.wait([asyncio.create_task(crash(KeyError()))])
+
+    assert [leak.function for leak in found_by(asyncio.run, main)] == [f"{__name__}.crash"]
+
+
+@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="it is new in Python 3.12")
+def test_an_eager_task_that_ends_at_once():
+    async def main():
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        asyncio.create_task(crash(KeyError()))
+
+    (leak,) = found_by(asyncio.run, main)
+    assert (leak.function, leak.created_by.function.rpartition(".")[2]) == (f"{__name__}.crash", "main")
