@@ -1,5 +1,7 @@
 """What the report says about why a leak is still there."""
 
+import sys
+
 import pytest
 
 
@@ -94,7 +96,7 @@ def test_children_are_shown_under_their_parent(project):
     assert headlines == ["1 leaked task: test_it.supervise", "    2 leaked tasks: workers.Pump.drain"]
 
 
-@pytest.mark.parametrize(("depth", "callers"), [(0, []), (1, ["boot"]), (5, ["boot", "test_it"])])
+@pytest.mark.parametrize(("depth", "callers"), [(0, ["boot", "test_it"]), (1, ["boot"]), (5, ["boot", "test_it"])])
 def test_more_callers_on_request(project, depth, callers):
     project.tests("""
         def boot():
@@ -138,3 +140,21 @@ def test_the_likely_fix_is_found_without_running_the_users_code(project):
     fixes = [leak["likely_fix"] for leak in result.leaks]
     assert fixes == ["workers.Pump.stop", "workers.Spooler.close", None, None, *["test_it.Closable.aclose"] * 2]
     assert "USER CODE RAN" not in result.output
+
+
+@pytest.mark.skipif("free-threading" in sys.version, reason="reference counts prove nothing without the GIL")
+def test_a_leak_that_nothing_can_wake_is_called_stuck(project):
+    project.tests("""
+        shared = asyncio.Queue()
+
+        async def read(queue):
+            await queue.get()
+
+        async def test_it():
+            kept.extend(asyncio.create_task(read(queue)) for queue in (asyncio.Queue(), shared))
+    """)
+    result = project.run()
+    assert ([leak["stuck"] for leak in result.leaks], "able to wake 1 of them" in result.output) == (
+        [True, False],
+        True,
+    )

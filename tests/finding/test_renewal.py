@@ -138,7 +138,7 @@ def test_a_chain_whose_callback_is_running_on_another_thread(project):
 
     def renew(_):
         between.set()
-        while not (is_in("_between") or over.is_set()):
+        while not (is_in("pause") or over.is_set()):
             os.sched_yield()
         Pump().start()
 
@@ -189,7 +189,7 @@ def test_a_block_sees_a_callback_on_a_loop_that_is_older_than_any_watch(project,
 
     def renew(_):
         between.set()
-        while not (is_in("_between") or over.is_set()):
+        while not (is_in("pause") or over.is_set()):
             os.sched_yield()
         Pump().start()
 
@@ -250,7 +250,7 @@ def test_a_job_whose_worker_has_yet_to_tell_the_loop(project):
 
         def dawdle(self, _):
             telling.set()
-            while not (is_in("_between") or over.is_set()):
+            while not (is_in("pause") or over.is_set()):
                 os.sched_yield()
 
     def test_it():

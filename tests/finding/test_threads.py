@@ -1,7 +1,5 @@
 """Threads, pools and the workers that libraries keep for reuse."""
 
-import pytest
-
 
 def test_a_thread_is_named_after_what_it_runs(project):
     project.tests("""

@@ -55,8 +55,7 @@ class Session:
         self._load(DEFAULT_KINDS)  # whichever are watched, since blame passes through them all
 
     def _load(self, names: Iterable[str]) -> list[Kind[Any]]:
-        modules = [importlib.import_module(f"leakguard._kinds.{name.replace('-', '_')}") for name in names]
-        kinds = [kind for module in modules for kind in module.kinds(self)]
+        kinds = [kind for module in import_kinds(names) for kind in module.kinds(self)]
         self.kinds = sorted([*self.kinds, *kinds], key=lambda kind: not kind.comes_first)
         return kinds
 
@@ -130,6 +129,10 @@ class Session:
         self._blind.add(what)
         for watch in self.watches:
             watch.blind.add(what)
+
+
+def import_kinds(names: Iterable[str]) -> list[Any]:
+    return [importlib.import_module(f"leakguard._kinds.{name.replace('-', '_')}") for name in names]
 
 
 def current() -> Session | None:

@@ -5,14 +5,20 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast, overload
 
+from leakguard._core.session import import_kinds
+from leakguard._exempt.libraries import library_entries
 from leakguard._exempt.verdict import Tally
 from leakguard._frontends import values
 from leakguard._judge import waiting
 from leakguard._judge.blocks import Block
-from leakguard._model import DEFAULT_GRACE, DEFAULT_KINDS, Leak, Record
+from leakguard._model import DEFAULT_GRACE, DEFAULT_KINDS, KINDS, Leak, Record
 from leakguard._report.terminal import OUR_FAULT, error_text
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# Now, since a block must import and read nothing where a test's mocks would see it.
+import_kinds(KINDS)
+library_entries()
 
 
 class LeakError(AssertionError):

@@ -11,6 +11,7 @@ from leakguard._judge.records import owner_fields
 from leakguard._model import DEFAULT_KINDS, Leak
 from leakguard._runtime.processes import remember_targets
 
+session.import_kinds(DEFAULT_KINDS)  # now, and not where a test's mocks would see it
 Identity = weakref.ref[object] | int  # a pid for a process. An object has one plain weak reference at a time.
 
 

@@ -11,10 +11,12 @@ from leakguard._core.ledger import Origin, Owner, Owners, next_serial
 from leakguard._core.session import Session
 from leakguard._kinds._coroutines import describe_coroutine
 from leakguard._kinds._trio import TrioTasks
-from leakguard._runtime import names, tasks, tracers
+from leakguard._runtime import names, stuck, tasks, tracers
 from leakguard._runtime.patches import Function
 from leakguard._runtime.places import PLUMBING, USER, role_of, variables
 from leakguard._runtime.real import get_ident, getframe, running_loop
+
+_MOST_PROOFS = 100  # of stuck tasks in one verdict, since each costs more than all the rest of a leak
 
 
 def kinds(session: Session) -> list[Kind[Any]]:
@@ -208,7 +210,10 @@ class Tasks(Kind[Origin]):
         return (tuple(marks), thing.get_name()) if type(coroutine).__name__ == "FutureIter" else None
 
     def diagnose(self, things: list[Any]) -> dict[int, dict[str, Any]]:
-        return {task: {"in_cycle": True} for task in _in_cycles(things)}
+        found: dict[int, dict[str, Any]] = {task: {"in_cycle": True} for task in _in_cycles(things)}
+        for task in stuck.stuck(things) if len(things) <= _MOST_PROOFS else ():
+            found.setdefault(id(task), {})["stuck"] = True
+        return found
 
     def was_cancelled(self, thing: Any) -> bool:
         return bool(thing.cancelling() or thing.cancelled())
