@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from leakguard._model import Entry, Frame, Leak, Passing
+from leakguard._model import Entry, Frame, Leak, Passing, alike
 
 _SURROGATES = re.compile("[\ud800-\udfff]+")  # TOML cannot hold them
 
@@ -42,7 +42,7 @@ def draft(leaks: list[Leak], passing: Iterable[Passing]) -> Entry:
     """An entry for leaks that share a subject."""
     subject = Subject.of(leaks[0])
     matchers = {key: _SURROGATES.sub("*", value) for key, value in subject._asdict().items() if value is not None}
-    sites = sorted({_describe(site) for site in {leak.origin or leak.created_by for leak in leaks} if site})
+    sites = sorted({_describe(site) for site in {run[0].origin or run[0].created_by for run in alike(leaks)} if site})
     verb = (leaks[0]._info.start or "started").split()[0].capitalize()
     reason = f"{verb} outside the project's code."
     if sites:
@@ -72,9 +72,9 @@ def by_subject(leaks: Iterable[Leak]) -> dict[Subject, list[Leak]]:
     An entry comes before the built-in list, so what that list excuses is counted in with its overflow.
     """
     subjects: dict[Subject, list[Leak]] = {}
-    for leak in leaks:
-        if leak.exemption is None and not leak.allowed:
-            subjects.setdefault(Subject.of(leak), []).append(leak)
+    for run in alike(leaks):
+        if run[0].exemption is None and not run[0].allowed:
+            subjects.setdefault(Subject.of(run[0]), []).extend(run)
     needed = (subject for subject, members in subjects.items() if not all(leak.exempt for leak in members))
     order = sorted(needed, key=lambda subject: [(value is None, value) for value in subject])
     return {subject: subjects[subject] for subject in order}

@@ -2,9 +2,10 @@
 
 import datetime
 import itertools
+import operator
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal, NamedTuple
@@ -66,7 +67,7 @@ class Frame:
         return self._short_file == self.file and not os.path.isabs(self.file) and not self.file.startswith("<")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Leak:
     """One task, thread or process that nobody stopped. The fields are those of the JSON report."""
 
@@ -106,6 +107,12 @@ class Leak:
     seconds: float | None = None
     shard: str | None = None
 
+    def _but(self, **changes: object) -> "Leak":
+        """Like `dataclasses.replace`, and many times faster. Leaks come in crowds."""
+        leak = object.__new__(Leak)
+        object.__setattr__(leak, "__dict__", self.__dict__ | changes)
+        return leak
+
     @property
     def _info(self) -> KindInfo:
         """A later release's report may hold a kind that this one does not know."""
@@ -121,6 +128,16 @@ class Leak:
     @property
     def _creator(self) -> str | None:
         return self.created_by.function if self.created_by else None
+
+
+_LIKENESS = operator.attrgetter("kind", "function", "generic", "created_by", "origin", "exemption", "allowed")
+
+
+def alike(leaks: Iterable[Leak]) -> Iterator[list[Leak]]:
+    """Runs of neighbours that belong in one group and under one entry, so that a crowd is sorted by one look."""
+    for _, members in itertools.groupby(leaks, _LIKENESS):
+        run = list(members)
+        yield from ([leak] for leak in run) if run[0]._info.at else [run]
 
 
 class Passing(NamedTuple):

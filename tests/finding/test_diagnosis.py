@@ -109,6 +109,16 @@ def test_more_callers_on_request(project, depth, callers):
     assert [frame["function"] for frame in leak["callers"]] == [f"test_it.{caller}" for caller in callers]
 
 
+def test_a_compiled_function_has_its_own_name(project):
+    project.tests("""
+        import uvloop
+
+        def test_it():
+            threading.Timer(60, uvloop.new_event_loop().stop).start()
+    """)
+    assert [leak["function"] for leak in project.run().leaks] == ["uvloop.loop.Loop.stop"]
+
+
 def test_the_likely_fix_is_found_without_running_the_users_code(project):
     project.tests("""
         def trap(*args):
@@ -154,7 +164,7 @@ def test_a_leak_that_nothing_can_wake_is_called_stuck(project):
             kept.extend(asyncio.create_task(read(queue)) for queue in (asyncio.Queue(), shared))
     """)
     result = project.run()
-    assert ([leak["stuck"] for leak in result.leaks], "able to wake 1 of them" in result.output) == (
+    assert ([leak["stuck"] for leak in result.leaks], "least 1 of them" in result.output) == (
         [True, False],
         True,
     )

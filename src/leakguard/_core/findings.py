@@ -19,7 +19,7 @@ def report(kind: str, origin: Origin, details: Details, when: str | None = None)
 
 
 def add(owner: Owner, origin: Origin, fields: dict[str, Any]) -> None:
-    owner.watch.findings.append(Finding(owner, origin.serial, origin.parent, fields))
+    owner.watch.findings.append(Finding(owner, origin.serial, origin.parent, fields, fields["name"]))
 
 
 def fields_of(kind: str, origin: Origin, details: Details, owner: Owner) -> dict[str, Any]:

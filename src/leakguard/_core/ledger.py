@@ -1,12 +1,13 @@
 """What is remembered about each thing that starts: where, and who answers for it."""
 
 import collections
+import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from leakguard._core.frames import Frames, OwnCode
 from leakguard._model import DEFAULT_GRACE, Options, Passing, Raised
@@ -112,7 +113,7 @@ class Origin(weakref.ref[Any]):
     # Rarely set, so they cost nothing for each task.
     heritage: tuple[Place, ...] = ()  # if none of its lines is own code: those of the nearest ancestor that has one
     wrappers: tuple[Place, ...] = ()  # tracers' code, which ran between the creator and the start
-    judged_by: Owners = ()
+    judged_by: Owners = ()  # its owners before the first release
     stand_in: object = None  # for what is no Python object: the referent, kept until the real thing has ended
     root = False  # the task that a runner was asked to run
     running_since: float | None = None  # set if it runs on while the judge looks at it, as a thread does
@@ -133,20 +134,29 @@ class Origin(weakref.ref[Any]):
                 self.heritage = heritage
                 return
 
+    @property
+    def blamed(self) -> Owners:
+        """Its owners, also once it has been reported."""
+        return self.judged_by or self.owners or ()
+
     def release(self, watch: Watch) -> None:
         """The watch is done with it: neither it nor its later descendants are reported there again."""
         if owners := self.owners:
             self.judged_by = self.judged_by or owners
-            self.owners = tuple([owner for owner in owners if owner.watch is not watch])
+            is_only = len(owners) == 1 and owners[0].watch is watch
+            self.owners = () if is_only else tuple([owner for owner in owners if owner.watch is not watch])
 
 
-class Finding(NamedTuple):
-    """A leak whose blamed test may not have finished yet."""
+@dataclasses.dataclass(slots=True, eq=False)
+class Finding:
+    """A leak whose blamed test may not have finished yet. Those that differ only in `name` may share `fields`."""
 
     owner: Owner
     serial: int
     parent: int
     fields: dict[str, Any]
+    name: str | None
+    errored: bool = False
 
 
 AnyOrigin = TypeVar("AnyOrigin", bound=Origin)

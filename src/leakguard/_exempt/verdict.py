@@ -1,7 +1,6 @@
 """Counts leaks against entries, and gives each entry its status."""
 
 import collections
-import dataclasses
 import datetime
 from collections.abc import Sequence
 
@@ -43,7 +42,7 @@ class Tally:
         """The user's entry that it counts against, and whether it is exempt, if only by the built-in list."""
         if leak.allowed:
             return None, True
-        index, exempt = self.users.count(leak, instances)
+        index, exempt = self.users.count(leak, instances) if self.users.entries else (None, False)
         if index is None and leak.kind in LISTED_KINDS:
             self._libraries = self._libraries or _Counts(library_entries(), datetime.date.min)
             listed, exempt = self._libraries.count(leak, instances)
@@ -62,12 +61,13 @@ def decide(record: Record, entries: Sequence[Entry], today: datetime.date, rules
     tally = Tally(entries, today)
     leaks = list(record.leaks)
     # Tests can run in any order. A leak that has already made its test an error must be among the overflow.
-    for position in sorted(range(len(leaks)), key=lambda position: leaks[position].errored):
+    errored = [leak.errored for leak in leaks]
+    for position in sorted(range(len(leaks)), key=errored.__getitem__):
         leak = leaks[position]
         index, exempt = tally.count(leak)
         exempt = exempt and not (rules.probe and index is not None)
         if index != leak.exemption or exempt != leak.exempt:
-            leaks[position] = dataclasses.replace(leak, exemption=index, exempt=exempt)
+            leaks[position] = leak._but(exemption=index, exempt=exempt)
     coverage = Coverage(record)
     standings = []
     for index, (entry, matched, peak) in enumerate(zip(entries, tally.users.matched, tally.users.peak, strict=True)):

@@ -57,11 +57,9 @@ def _inventory() -> Iterator[tuple[Identity, Leak | None]]:
             leak, identity = None, kind.identity(thing)
             is_shown = origin.owners is not None and not kind.is_caller(thing) and kind.is_running(origin, thing)
             if is_shown and (details := kind.describe(origin, thing)) is not None:
-                owner = next(
-                    (each for each in (*origin.judged_by, *(origin.owners or ())) if each.watch.whole_run), reader
-                )
+                owner = next((each for each in origin.blamed if each.watch.whole_run), reader)
                 reader.function = owner.function
-                leak = Leak(**fields_of(kind.name, origin, details, reader), **owner_fields(owner))  # type: ignore[arg-type]
+                leak = Leak(**fields_of(kind.name, origin, details, reader), **owner_fields(owner))
             yield identity if type(identity) is int else weakref.ref(identity), leak
 
 

@@ -2,8 +2,10 @@
 
 import collections
 import itertools
+import operator
 import posixpath
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from leakguard._core.ledger import Finding, Owner, Watch
 from leakguard._core.session import Session, open_watch
@@ -34,7 +36,7 @@ def judge_the_rest(session: Session, nobody: Owner, when: str) -> None:
         waiting.judge(trial)
 
 
-def owner_fields(owner: Owner) -> dict[str, str | None]:
+def owner_fields(owner: Owner) -> dict[str, Any]:
     return {
         "test": owner.test,
         "test_file": owner.test_file,
@@ -45,22 +47,22 @@ def owner_fields(owner: Owner) -> dict[str, str | None]:
 
 
 def leaks_of(findings: Iterable[Finding], worker: str | None = None) -> list[Leak]:
-    findings = sorted(findings, key=lambda finding: finding.serial)
+    findings = sorted(findings, key=operator.attrgetter("serial"))
     counters: dict[str | None, Iterator[int]] = collections.defaultdict(itertools.count)
     functions = {finding.serial: finding.fields["function"] for finding in findings}
-    by_owner = {owner: owner_fields(owner) for owner in {finding.owner for finding in findings}}
-    return [
-        Leak(
-            **fields,
-            **by_owner[owner],  # type: ignore[arg-type]
-            worker=worker,
-            sequence=next(counters[owner.test]),
-            parent=functions.get(parent),
-            after_failure=owner.lead.failed,
-            allowed=bool(owner.allow) and any(fits(pattern, fields["function"]) for pattern in owner.allow),
-        )
-        for owner, _, parent, fields in findings
-    ]
+    crowds: dict[int, Leak] = {}  # by the id of the fields that they share
+    leaks = []
+    for each in findings:
+        if (like := crowds.get(id(each.fields))) is None:
+            like = crowds[id(each.fields)] = _leak_of(each.owner, each.fields, worker)
+        sequence, parent = next(counters[like.test]), functions.get(each.parent)
+        leaks.append(like._but(name=each.name, sequence=sequence, parent=parent, errored=each.errored))
+    return leaks
+
+
+def _leak_of(owner: Owner, fields: dict[str, Any], worker: str | None) -> Leak:
+    allowed = any(fits(pattern, fields["function"]) for pattern in owner.allow)
+    return Leak(**fields, **owner_fields(owner), worker=worker, after_failure=owner.lead.failed, allowed=allowed)
 
 
 def record_of(watch: Watch, worker: str | None = None) -> Record:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from leakguard._core import findings
 from leakguard._core.kind import Kind
-from leakguard._core.ledger import Origin, Owner
+from leakguard._core.ledger import Finding, Origin, Owner
 from leakguard._core.session import Session
 from leakguard._model import Passing, Raised
 
@@ -65,7 +65,7 @@ class Trial(NamedTuple):
                 for owner in owners:
                     watch = owner.watch
                     if watch.open and kind.name in watch.kinds and self.is_due(owner) and kind.is_live(origin, thing):
-                        found.append(Suspect(kind, origin, thing, owner))
+                        found.append(tuple.__new__(Suspect, (kind, origin, thing, owner)))  # twice as fast
         return found
 
     def convict(self, suspects: list[Suspect]) -> None:
@@ -81,17 +81,18 @@ class Trial(NamedTuple):
                     continue
                 likeness = kind.likeness(thing)
                 crowd = likeness and (likeness[0], origin.lines, origin.heritage, owner)
-                if likeness and crowd in described:
-                    fields = described[crowd] | {"name": likeness[1]}
+                if likeness and (fields := described.get(crowd)):
+                    name: str | None = likeness[1]
                 elif (details := kind.describe(origin, thing)) is None or not kind.is_live(origin, thing):
                     continue  # the second look catches one that ended while we described it
                 else:
                     fields = findings.fields_of(kind.name, origin, details, owner) | {"judged": self.when}
-                    if crowd:
-                        described[crowd] = fields.copy()
+                    described[crowd], name = fields, details.name
                     if details.stands_for is not None:
                         details.stands_for.release(owner.watch)
-                findings.add(owner, origin, fields | diagnoses[id(thing)] if id(thing) in diagnoses else fields)
+                if diagnoses:
+                    fields = fields | diagnoses.get(id(thing), {})
+                owner.watch.findings.append(Finding(owner, origin.serial, origin.parent, fields, name))
                 owner.lead.reported = True
                 origin.release(owner.watch)
 

@@ -1,5 +1,6 @@
 """asyncio's tasks."""
 
+import collections
 import graphlib
 import types
 from asyncio import Future
@@ -16,7 +17,9 @@ from leakguard._runtime.patches import Function
 from leakguard._runtime.places import PLUMBING, USER, role_of, variables
 from leakguard._runtime.real import get_ident, getframe, running_loop
 
-_MOST_PROOFS = 100  # of stuck tasks in one verdict, since each costs more than all the rest of a leak
+# To prove a task stuck costs more than all the rest of its leak.
+_MOST_PROOFS = 100  # tasks in one verdict
+_PROOFS_EACH = 5  # verdicts for one function
 
 
 def kinds(session: Session) -> list[Kind[Any]]:
@@ -30,6 +33,7 @@ class Tasks(Kind[Origin]):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self.table = session.origins.tasks
+        self._proofs: collections.Counter[object] = collections.Counter()
 
     def install(self) -> None:
         patches, loops = self.session.patches, self.session.loops
@@ -185,8 +189,8 @@ class Tasks(Kind[Origin]):
 
     @staticmethod
     def _users_coroutine(origin: Origin, task: Any) -> tuple[Any, names.Target]:
-        present = [*(place.code for place in origin.wrappers), *tracers.installed(task.get_loop())]
-        coroutine, wrappers = tracers.coroutine_behind(task.get_coro(), present)
+        noted = [place.code for place in origin.wrappers]
+        coroutine, wrappers = tracers.coroutine_behind(task.get_coro(), task.get_loop(), noted)
         return coroutine, names.of_coroutine(coroutine)._replace(wrappers=wrappers)
 
     def describe(self, origin: Origin, thing: Any) -> Details:
@@ -203,16 +207,19 @@ class Tasks(Kind[Origin]):
         if frame is None or coroutine.__qualname__ != code.co_qualname or role_of(frame) != USER:
             return None  # a wrapper, or plumbing
         owner = variables(frame).get("self") if "self" in code.co_varnames or "self" in code.co_freevars else None
-        marks = [id(type(owner)), tasks.outlived_cancel(thing)]
+        marks: tuple[int, ...] = id(type(owner)), thing.cancelling() and tasks.outlived_cancel(thing)
         while type(coroutine) is types.CoroutineType and (frame := coroutine.cr_frame) is not None:
             marks += id(frame.f_code), frame.f_lasti
             coroutine = coroutine.cr_await
-        return (tuple(marks), thing.get_name()) if type(coroutine).__name__ == "FutureIter" else None
+        return (marks, thing.get_name()) if type(coroutine).__name__ == "FutureIter" else None
 
     def diagnose(self, things: list[Any]) -> dict[int, dict[str, Any]]:
         found: dict[int, dict[str, Any]] = {task: {"in_cycle": True} for task in _in_cycles(things)}
-        for task in stuck.stuck(things) if len(things) <= _MOST_PROOFS else ():
-            found.setdefault(id(task), {})["stuck"] = True
+        codes = {getattr(task.get_coro(), "cr_code", None) for task in things} if len(things) <= _MOST_PROOFS else ()
+        self._proofs.update(codes)
+        if any(self._proofs[code] <= _PROOFS_EACH for code in codes):
+            for task in stuck.stuck(things):
+                found.setdefault(id(task), {})["stuck"] = True
         return found
 
     def was_cancelled(self, thing: Any) -> bool:

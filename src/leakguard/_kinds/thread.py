@@ -115,7 +115,7 @@ class Threads(Kind[Started]):
             origin = self.table.of(thread) or self._made_up(thread, ())
             if (job := self.jobs.job_of(thread)) is not None:  # it goes by its job's name and origin
                 noted = self.jobs.table.of(job) or Pooled.without_site(job, ())
-                origin = Started.without_site(thread, noted.owners or noted.judged_by)
+                origin = Started.without_site(thread, noted.blamed)
                 origin.lines, origin.heritage = noted.lines, noted.heritage
                 origin.named = self.jobs.target(noted, job)
             elif origin.named.function in CACHE_WORKERS and origin.owners is None:

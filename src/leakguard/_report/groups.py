@@ -1,14 +1,18 @@
 """Groups leaks by function and creation site, and says what there is to say about each group."""
 
 import collections
+import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
-from leakguard._model import Frame, Leak
+from leakguard._model import Frame, Leak, alike
 from leakguard._report.words import plural
 
 _FEW = 3
 _LONGEST = 300
+_DEFAULT_NAME = re.compile(r"(?:Task|Thread|Process)-\d+(?: |$)")
 
 
 class Fact(NamedTuple):
@@ -67,8 +71,15 @@ class Group(NamedTuple):
             facts = [*start, *who, *place] if first.origin else [*who, *start, *place]
         return [*facts, *self._diagnosis(), *notes, *self._advice()]
 
+    def _distinct(self, field: str) -> list[Any]:
+        """The field's values that are not empty, in order."""
+        return list(dict.fromkeys(value for value, _ in itertools.groupby(map(attrgetter(field), self.leaks)) if value))
+
     def _blames(self, verbose: bool) -> Iterator[Fact]:
-        blames = collections.Counter(map(blame_of, self.leaks))
+        blames: collections.Counter[str] = collections.Counter()
+        for _, run in itertools.groupby(self.leaks, attrgetter("test", "fixture", "after_failure")):
+            leaks = list(run)
+            blames[blame_of(leaks[0])] += len(leaks)
         shown = list(blames.items())[: None if verbose or len(blames) == _FEW + 1 else _FEW]
         for number, (blame, times) in enumerate(shown):
             yield Fact("" if number else "blamed on", blame + (f" ({times:,} times)" if times > 1 else ""))
@@ -76,13 +87,14 @@ class Group(NamedTuple):
             yield Fact("", f"and {len(blames) - len(shown):,} more (-v lists them)")
 
     def _identity(self) -> Iterator[Fact]:
-        if names := list(dict.fromkeys(filter(None, map(_chosen_name, self.leaks)))):
+        chosen = itertools.filterfalse(_DEFAULT_NAME.match, self._distinct("name"))
+        if names := [name for name in chosen if name != self.first.function]:
             yield Fact("named", ", ".join(names[:5]) + (", ..." if names[5:] else ""))
         if self.first.parent is not None:
             yield Fact("child of", f"{self.first.parent}, which leaked too")
 
     def _errors(self) -> Iterator[Fact]:
-        errors = list(dict.fromkeys(leak.error for leak in self.leaks if leak.error))
+        errors = self._distinct("error")
         for number, error in enumerate(errors[:_FEW]):
             yield Fact("" if number else "error", error if len(error) <= _LONGEST else f"{error[:_LONGEST]}...")
 
@@ -90,7 +102,7 @@ class Group(NamedTuple):
         """From the user's line outwards. A helper that several places call shows each of them."""
         first = self.first
         start = first.origin or first.created_by
-        others = dict.fromkeys(leak.callers[0] for leak in self.leaks if leak.callers and leak is not first)
+        others = dict.fromkeys(callers[0] for callers in self._distinct("callers"))
         steps = [
             (first._info.start or "started at", start),
             ("through", first.created_by),
@@ -115,18 +127,18 @@ class Group(NamedTuple):
 
     def _diagnosis(self) -> Iterator[Fact]:
         leaks = self.leaks
-        if pids := [str(leak.pid) for leak in leaks if leak.pid is not None]:
+        if pids := list(map(str, self._distinct("pid"))):
             yield Fact("pid", ", ".join(pids[:8]) + (", ..." if pids[8:] else ""))
-        if waits := list(dict.fromkeys(leak.waiting_on for leak in leaks if leak.waiting_on)):
+        if waits := self._distinct("waiting_on"):
             yield Fact("waiting on", ", ".join(waits[:_FEW]))
-        if stuck := sum(leak.stuck for leak in leaks):
-            which = "it" if len(leaks) == 1 else "them" if stuck == len(leaks) else f"{stuck:,} of them"
+        if stuck := sum(map(attrgetter("stuck"), leaks)):
+            which = "it" if len(leaks) == 1 else "them" if stuck == len(leaks) else f"at least {stuck:,} of them"
             yield Fact("stuck", f"nothing that can still run is able to wake {which}")
-        if any(leak.cancelled for leak in leaks):
+        if self._distinct("cancelled"):
             yield Fact("note", "it was cancelled and carried on; let CancelledError through")
-        if any(leak.in_cycle for leak in leaks):
+        if self._distinct("in_cycle"):
             yield Fact("note", "leaked tasks wait on one another in a cycle, so none can end")
-        if moments := list(dict.fromkeys(leak.judged for leak in leaks if leak.judged)):
+        if moments := self._distinct("judged"):
             yield Fact("judged", "; ".join(moments))
 
     def _advice(self) -> Iterator[Fact]:
@@ -147,13 +159,6 @@ def blame_of(leak: Leak) -> str:
     return blame + (", which failed first" if leak.after_failure else "")
 
 
-def _chosen_name(leak: Leak) -> str | None:
-    """Its name, unless that is only a default."""
-    name = leak.name or ""
-    prefix, _, number = name.partition(" ")[0].partition("-")
-    return None if name == leak.function or (prefix in ("Task", "Thread", "Process") and number.isdigit()) else name
-
-
 def _distance(leak: Leak) -> int:
     """0 if own code started it, 1 if a library did so at own code's call, and 2 if own code had no part."""
     if leak.origin is None:
@@ -164,9 +169,10 @@ def _distance(leak: Leak) -> int:
 def grouped(leaks: Iterable[Leak]) -> list[Group]:
     """Own code's groups first, then the largest, each followed by those that its leaks started."""
     members: dict[object, list[Leak]] = {}
-    for leak in leaks:
+    for run in alike(leaks):
+        leak = run[0]
         place = leak._place if leak._info.at else None
-        members.setdefault((leak.kind, leak.function, leak.created_by, leak.origin, place), []).append(leak)
+        members.setdefault((leak.kind, leak.function, leak.created_by, leak.origin, place), []).extend(run)
     ranked = sorted(members.values(), key=lambda each: (_distance(each[0]), -len(each)))
     functions = {each[0].function for each in ranked}
     children: dict[str | None, list[list[Leak]]] = {}

@@ -101,6 +101,8 @@ def of_callable(target: Any, args: Sequence[object] = ()) -> Target:
         return Target(f"{class_name(type(target.__self__))}.{target.__name__}", True)
     if type(target) in (types.MethodDescriptorType, types.WrapperDescriptorType):
         return Target(f"{class_name(target.__objclass__)}.{target.__name__}", True)
+    if type(target).__name__ == "cython_function_or_method":
+        return Target(spell(str(target.__module__), target.__qualname__), False, bound_to)
     if is_a(target, type):
         return Target(class_name(target), False)
     return Target(f"{class_name(type(target))}.__call__", class_name(type(target)).startswith("unittest."), target)

@@ -82,15 +82,17 @@ def _is_inside(code: CodeType, outer: CodeType) -> bool:
     return any(each is code or _is_inside(code, each) for each in outer.co_consts if type(each) is CodeType)
 
 
-def coroutine_behind(coroutine: Any, tracers: Sequence[CodeType]) -> tuple[Any, tuple[str, ...]]:
-    """The coroutine that the user passed, and the names of the tracers' that were put around it."""
+def coroutine_behind(coroutine: Any, loop: object, noted: list[CodeType]) -> tuple[Any, tuple[str, ...]]:
+    """The coroutine that the user passed, and the names of those that tracers put around it.
+
+    The tracers are those that are installed now, and those that were `noted` as it started.
+    """
     wrappers: tuple[str, ...] = ()
-    for _ in _LAYERS if tracers else ():
-        frame = next(map(names.frame_of, names.await_chain(coroutine)), None)
-        if frame is None or not is_made_by(frame.f_code, tracers):
+    for _ in _LAYERS:
+        if (frame := next(map(names.frame_of, names.await_chain(coroutine)), None)) is None:
             break
         held = {id(each): each for each in variables(frame).values() if names.is_coroutine(each)}
-        if len(held) != 1:
+        if len(held) != 1 or not is_made_by(frame.f_code, [*noted, *installed(loop)]):
             break
         wrappers += spell(module_of(frame), frame.f_code.co_qualname), names.of_coroutine(coroutine).function
         (coroutine,) = held.values()

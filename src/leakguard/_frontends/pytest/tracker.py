@@ -1,7 +1,7 @@
 """Follows tests and fixtures as they run: names the blame, judges scopes as they end, and fails teardowns."""
 
-import dataclasses
 import functools
+import operator
 from collections.abc import Generator
 from typing import Any
 
@@ -174,14 +174,14 @@ class Tracker:
             self._outcome = "skipped"
 
     def _fail_for_leaks(self, report: pytest.TestReport) -> None:
-        findings = sorted(self._watch.findings[self._counted :], key=lambda finding: finding.serial)
+        findings = sorted(self._watch.findings[self._counted :], key=operator.attrgetter("serial"))
         self._counted += len(findings)
         errors = []
         for finding, leak in zip(findings, records.leaks_of(findings), strict=True):
             index, exempt = self._tally.count(leak)
             if not exempt and finding.owner.lead is self._test and not leak.after_failure:
-                finding.fields["errored"] = True
-                errors.append(leak if index is None else dataclasses.replace(leak, exemption=index))
+                finding.errored = True
+                errors.append(leak if index is None else leak._but(exemption=index))
         if errors:
             report.outcome, report.longrepr = "failed", error_text(errors, self._watch.frames.sources)
 
