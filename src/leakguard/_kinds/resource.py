@@ -106,9 +106,9 @@ class Resources(Kind[Origin]):
     # Starts.
 
     def _loop_made(self, loop: Any) -> None:
-        self._note(loop, resource := Queried(loop, loops.is_idle))  # one that is running is part of its thread
-        if resource.origin.owners and transports.is_implicit_loop(getframe(1)):
-            resource.origin.owners = None
+        # A runner makes one for every test, so its loops are left out at once.
+        if self.session.origins.trace(Origin, loop).owners and not transports.is_implicit_loop(getframe(1)):
+            self._note(loop, Queried(loop, loops.is_idle))  # one that is running is part of its thread
 
     def _loop_opened(self, loop: Any, thing: Any) -> None:
         self._note(thing, self._on_loop(loop, thing))
