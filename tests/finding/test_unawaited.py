@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 
 import leakguard
+from leakguard._runtime.real import FREE_THREADED
 
 ON = "--leakguard-kinds=default,unawaited"
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
@@ -81,12 +82,14 @@ def test_a_late_collection_blames_the_test_that_made_it(project):
             Cart().check_out()
     """)
     result = project.run(ON)
-    assert result.blamed == [(f"test_{name}", "save") for name in ("last", "old", "stores", "young")]
+    assert len(result.leaks) == 4
     assert {leak["created_by"]["function"] for leak in result.leaks} == {
         "test_it.Cart.check_out",
         "test_it.test_stores",
     }
-    assert "test_innocent" not in result.marked("error")
+    if not FREE_THREADED:  # whose collector has no young objects to look among
+        assert result.blamed == [(f"test_{name}", "save") for name in ("last", "old", "stores", "young")]
+        assert "test_innocent" not in result.marked("error")
 
 
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
@@ -145,7 +148,7 @@ def test_pythons_warning_is_unchanged(debug):
     assert (len(leaks), sys.get_coroutine_origin_tracking_depth()) == (1, depth)
 
 
-def test_collections_in_the_middle_of_making_coroutines(project):
+def test_collections_in_the_middle_of_making_and_dropping_coroutines(project):
     project.tests("""
         async def save():
             pass
@@ -153,8 +156,10 @@ def test_collections_in_the_middle_of_making_coroutines(project):
         async def test_it():
             gc.set_threshold(1, 1000, 1000)
             await asyncio.gather(*[save() for _ in range(200)])
+            for _ in range(20):
+                save()
     """)
-    assert project.run(ON, env={"PYTHONMALLOC": "debug"}).status == 0
+    assert project.run(ON, "-W", "ignore", env={"PYTHONMALLOC": "debug"}).blamed == [("test_it", "save")] * 20
 
 
 def test_nothing_is_kept_alive():

@@ -6,7 +6,6 @@ there are no such objects, so what a collection finds is blamed on the blocks ar
 """
 
 import gc
-import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -20,8 +19,7 @@ from leakguard._runtime import coroutines, names
 from leakguard._runtime.places import USER, role_of
 from leakguard._runtime.real import FREE_THREADED, get_ident, running_loop
 
-# With the coroutine's `cr_origin`, whose id finds the note once the weak reference is cleared.
-_Note = tuple[weakref.ref[Any], object, Owners]
+_Note = tuple[object, Owners]  # a coroutine's `cr_origin`, whose id stands for it, and who answers for it
 
 
 def kinds(session: Session) -> list[Kind[Any]]:
@@ -34,6 +32,7 @@ class Unawaited(Kind[Origin]):
     def install(self) -> None:
         self._notes: dict[int, _Note] = {}
         self._limit = 256
+        self._is_between_tests = False
         self._tracked: int | None = None  # the thread in which we turned tracking on
         self._collecting: int | None = None  # the thread that is collecting garbage
         self._unowned: list[tuple[Origin, Details]] = []
@@ -49,7 +48,7 @@ class Unawaited(Kind[Origin]):
         if self.name not in watch.kinds:
             return
         if self.census is None:
-            self.census, self.after_test = self._note_young, self._after_test
+            self.census, self.after_test = self._handing_over, self._after_test
             gc.callbacks.append(self._around_collection)
         if self._tracked is None and coroutines.track():
             self._tracked = get_ident()
@@ -74,18 +73,24 @@ class Unawaited(Kind[Origin]):
             with self.session.contain:
                 self._note_young(self.session.origins.answering())
 
+    def _handing_over(self, owners: Owners) -> None:
+        is_between_tests, self._is_between_tests = self._is_between_tests, False
+        if not is_between_tests:  # only pytest has run since the last look
+            self._note_young(owners)
+
     def _note_young(self, owners: Owners) -> None:
         if FREE_THREADED:
             return
         if len(notes := self._notes) > self._limit:
-            self._notes = notes = {key: note for key, note in notes.copy().items() if note[0]() is not None}
+            self._notes = notes = {key: note for key, note in notes.copy().items() if coroutines.is_in_use(note)}
             self._limit = 2 * len(notes) + 256
-        for coroutine in coroutines.young():
-            if made_at := coroutine.cr_origin:
-                notes.setdefault(id(made_at), (weakref.ref(coroutine), made_at, owners))
+        for made_at in filter(None, coroutines.unstarted(young=True)):
+            notes.setdefault(id(made_at), (made_at, owners))
 
     def _after_test(self, test: Owner) -> None:
-        self._collect_for(lambda owner: owner.lead is test)
+        self._is_between_tests = True
+        if self._notes:
+            self._collect_for(lambda owner: owner.lead is test)
 
     def settle(self, is_due: Callable[[Owner], bool], loop: object, when: str) -> None:
         if loop is None and self._is_on:
@@ -95,11 +100,16 @@ class Unawaited(Kind[Origin]):
 
     def _collect_for(self, is_due: Callable[[Owner], bool]) -> None:
         """One that has yet to start may be garbage in a cycle."""
-        if self._notes:
-            notes = self._notes.copy().items()
-            self._notes = {key: note for key, note in notes if coroutines.is_unstarted(note[0]())}
-            owners = {owner for _, _, each in self._notes.copy().values() for owner in each}
-            if any(self.name in owner.watch.kinds and is_due(owner) for owner in owners):
+
+        def any_due() -> bool:
+            owners = {owner for _, each in self._notes.copy().values() for owner in each}
+            return any(self.name in owner.watch.kinds and is_due(owner) for owner in owners)
+
+        self._notes = {key: note for key, note in self._notes.copy().items() if coroutines.is_in_use(note)}
+        if self._notes and any_due():
+            unstarted = {*map(id, coroutines.unstarted(young=False))}
+            self._notes = {key: note for key, note in self._notes.copy().items() if key in unstarted}
+            if any_due():
                 gc.collect()
 
     def conclude(self, nobody: Owner) -> None:
@@ -118,7 +128,7 @@ class Unawaited(Kind[Origin]):
         is_collected = self._collecting == get_ident()
         is_discarded = frame is not None and role_of(frame) == USER and coroutines.is_discarding(frame)
         is_recent = not is_collected and (note is None or is_discarded)
-        origin = Origin.without_site(self, origins.answering() if is_recent else note[2] if note else ())
+        origin = Origin.without_site(self, origins.answering() if is_recent else note[1] if note else ())
         if is_recent and frame is not None:
             origins.sites.note(origin, frame, running_loop(), running_loop() is not None)
         if made_at and not (is_recent and is_discarded):

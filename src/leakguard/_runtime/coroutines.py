@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import inspect
 import itertools
 import linecache
 import opcode
@@ -127,15 +126,20 @@ def _instances(cls: type, generation: int | None) -> list[Any]:
     return [*itertools.chain(fill, matches, map(list.clear, [everything]))][1:-1]
 
 
-def young() -> Iterator[Any]:
-    """Those made since the last collection that await nothing. It needs the GIL, and the collector's generations."""
-    found = itertools.filterfalse(operator.attrgetter("cr_suspended"), _instances(CoroutineType, 0))
+def unstarted(*, young: bool) -> Iterator[Any]:
+    """The `cr_origin` of each that has yet to start: a tuple of its own, or None. It needs the GIL.
+
+    With `young`, only of those made since the last collection. The coroutines themselves are not given, since one may
+    be in its finaliser, and a weak reference that is made there is never cleared.
+    """
+    found: Iterator[Any] = iter(_instances(CoroutineType, 0 if young else None))
+    # A recorded warning keeps its coroutine alive, though that has been dropped.
+    for is_past_start in (operator.attrgetter("cr_suspended"), operator.attrgetter("cr_running"), gc.is_finalized):
+        found = itertools.filterfalse(is_past_start, found)
     # Python 3.11 can collect while it builds a coroutine. That one has no frame yet, and to read its origin crashes.
-    return found if sys.version_info >= (3, 12) else filter(operator.attrgetter("cr_frame"), found)
+    return map(operator.attrgetter("cr_origin"), filter(operator.attrgetter("cr_frame"), found))
 
 
-def is_unstarted(coroutine: Any) -> bool:
-    """A recorded warning keeps its coroutine alive, though that has been dropped."""
-    if coroutine is None or gc.is_finalized(coroutine):
-        return False
-    return inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED
+def is_in_use(holder: tuple[object, ...]) -> bool:
+    """Whether the `cr_origin` that comes first in `holder` is still its coroutine's too."""
+    return sys.getrefcount(holder[0]) > 2
