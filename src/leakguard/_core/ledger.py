@@ -100,12 +100,14 @@ Owners = tuple[Owner, ...]  # at most one for each watch
 class Origin(weakref.ref[Any]):
     """A weak reference to something that started, with what is noted at that moment. A kind may add to it."""
 
-    __slots__ = ("__dict__", "lines", "owners", "parent", "serial")
+    __slots__ = ("__dict__", "lines", "owners", "parent", "serial", "tally", "time")
 
     serial: int
     parent: int  # the serial of the task or thread that started it, or 0
     lines: tuple[Place, ...]  # users' and libraries' code on the way to its start: the creator, then its callers
     owners: Owners | None  # who has yet to judge it, and whom its descendants inherit. None marks machinery.
+    tally: Any  # these two are a monitor's, and unset without one
+    time: float
 
     # Rarely set, so they cost nothing for each task.
     heritage: tuple[Place, ...] = ()  # if none of its lines is own code: those of the nearest ancestor that has one
@@ -120,6 +122,16 @@ class Origin(weakref.ref[Any]):
         origin = cls(thing)
         origin.serial, origin.owners, origin.parent, origin.lines = next_serial(), owners, 0, ()
         return origin
+
+    def inherit(self, parent: "Origin") -> None:
+        """Set `heritage`, if it is needed and there is own code to pass on."""
+        for line in self.lines:
+            if line.alone:
+                return
+        for line in (heritage := parent.heritage or parent.lines):
+            if line.alone:
+                self.heritage = heritage
+                return
 
     def release(self, watch: Watch) -> None:
         """The watch is done with it: neither it nor its later descendants are reported there again."""
@@ -146,11 +158,14 @@ class Table(Generic[AnyOrigin]):
     def __init__(self, session: "Session") -> None:
         self.origins: dict[Any, AnyOrigin] = {}
         self.limit = 256
+        self.on_start: Callable[..., None] | None = None  # a monitor's. It is given the origin and the thing.
         self._session = session
 
     def add(self, key: object, origin: AnyOrigin) -> None:
         if origin.owners and origin.serial > self._session.newest:
             self._session.newest = origin.serial
+        if (on_start := self.on_start) is not None:
+            on_start(origin, origin())
         self.origins.pop(key, None)  # a reused key must move to the end
         self.origins[key] = origin
         if len(self.origins) > self.limit:
@@ -159,6 +174,10 @@ class Table(Generic[AnyOrigin]):
     def of(self, thing: object) -> AnyOrigin | None:
         origin = self.origins.get(id(thing))
         return origin if origin is not None and origin() is thing else None
+
+    def everything(self) -> list[AnyOrigin]:
+        """Dead ones too. With the GIL, listing them is one step, and cheaper than a copy."""
+        return list((self.origins.copy() if FREE_THREADED else self.origins).values())
 
     def since(self, serial: int) -> list[AnyOrigin]:
         """The origins newer than `serial` whose referents exist. With the GIL, older ones cost nothing."""

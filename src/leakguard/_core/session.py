@@ -55,8 +55,7 @@ class Session:
         self._load(DEFAULT_KINDS)  # whichever are watched, since blame passes through them all
 
     def _load(self, names: Iterable[str]) -> list[Kind[Any]]:
-        modules = [importlib.import_module(f"leakguard._kinds.{name.replace('-', '_')}") for name in names]
-        kinds = [kind for module in modules for kind in module.kinds(self)]
+        kinds = [kind for module in import_kinds(names) for kind in module.kinds(self)]
         self.kinds = sorted([*self.kinds, *kinds], key=lambda kind: not kind.comes_first)
         return kinds
 
@@ -70,6 +69,11 @@ class Session:
 
     def wanting(self, kind: str) -> list[Watch]:
         return [watch for watch in self.watches if kind in watch.kinds]
+
+    @property
+    def is_judging(self) -> bool:
+        """False if only monitors watch. They have no kinds to judge, and leave every shutdown as it is."""
+        return self.patches.active and any(watch.kinds for watch in self.watches)
 
     def switch(self, owner: Owner) -> None:
         """Make `owner` the test or fixture that is running."""
@@ -98,7 +102,7 @@ class Session:
         if watch.whole_run:
             self._outer_runs.append((origins.ambient, origins.is_machinery))
             origins.is_machinery = watch.is_machinery
-        else:
+        elif watch.kinds:
             origins.blocks_open += 1
         for kind in self.kinds:
             kind.opened(watch)
@@ -108,7 +112,7 @@ class Session:
         if watch.whole_run:
             ambient, self.origins.is_machinery = self._outer_runs.pop()
             self.origins.switch(ambient, bind=False)
-        else:
+        elif watch.kinds:
             self.origins.blocks_open -= 1
         for kind in self.kinds:
             kind.closed(watch)
@@ -125,6 +129,10 @@ class Session:
         self._blind.add(what)
         for watch in self.watches:
             watch.blind.add(what)
+
+
+def import_kinds(names: Iterable[str]) -> list[Any]:
+    return [importlib.import_module(f"leakguard._kinds.{name.replace('-', '_')}") for name in names]
 
 
 def current() -> Session | None:
