@@ -80,7 +80,7 @@ class Schedulers:
         if not loops_agree():
             return False
         deadline = self.clock() + seconds
-        proofs = [kind.asleep(deadline) for kind in self._session.kinds]
+        proofs = [kind.asleep(deadline) for kind in self._session.answering("asleep")]
         # One thread may have woken another, or a loop, between two of our looks. If all the proofs still hold
         # afterwards, there was a moment at which everything was asleep at once.
         return None not in proofs and loops_agree() and all(proof is not None and proof() for proof in proofs)
@@ -117,7 +117,7 @@ class Schedulers:
 
     def renewing_elsewhere(self) -> Owners:
         """Another thread has a job's result to pass on, or is running the loop."""
-        for loop in (loop for kind in self._session.kinds for loop in kind.delivering(self._since)):
+        for loop in (loop for kind in self._session.answering("delivering") for loop in kind.delivering(self._since)):
             if self._closing in (None, loop) and (owners := self._renewers(loop)):
                 return owners
         for loop, ident in self._session.loops.running_elsewhere() if self._closing is None else ():

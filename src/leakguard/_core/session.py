@@ -57,12 +57,20 @@ class Session:
     def _load(self, names: Iterable[str]) -> list[Kind[Any]]:
         kinds = [kind for module in import_kinds(names) for kind in module.kinds(self)]
         self.kinds = sorted([*self.kinds, *kinds], key=lambda kind: not kind.comes_first)
+        self._answering: dict[str, list[Kind[Any]]] = {}
         return kinds
 
     def _install(self, kinds: list[Kind[Any]]) -> None:
         for kind in kinds:
             with self.patches.hooking(f"the kind {kind.name}"):
                 kind.install()
+
+    def answering(self, question: str) -> list[Kind[Any]]:
+        """The kinds that have an answer of their own to one of `Kind`'s methods. Most have none to most."""
+        if (kinds := self._answering.get(question)) is None:
+            usual = getattr(Kind, question)
+            kinds = self._answering[question] = [each for each in self.kinds if getattr(type(each), question) != usual]
+        return kinds
 
     def kind(self, cls: type[AnyKind]) -> AnyKind:
         return next(kind for kind in self.kinds if isinstance(kind, cls))

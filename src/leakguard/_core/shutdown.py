@@ -29,8 +29,9 @@ def unwind_roots(loop: Loop, pending: list[Origin]) -> None:
 
 def free_runner(session: Session, loop: Loop) -> None:
     """Wait for what the runner would wait for after its sweep, but not for ever."""
-    if not loop.is_closed() and not _turn_until(loop, lambda: not any(kind.holds_up(loop) for kind in session.kinds)):
-        for kind in session.kinds:
+    kinds = session.answering("holds_up")
+    if not loop.is_closed() and not _turn_until(loop, lambda: not any(kind.holds_up(loop) for kind in kinds)):
+        for kind in kinds:
             kind.abandon(loop)
 
 

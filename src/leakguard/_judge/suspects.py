@@ -57,7 +57,9 @@ class Trial(NamedTuple):
     def _list(self, since: int) -> list[Suspect]:
         found = []
         for kind in self.session.kinds:
-            for origin in kind.since(since) if self.loop is None or kind.on_loops else ():
+            if self.loop is not None and not (kind.on_loops and kind.table.origins):
+                continue
+            for origin in kind.since(since):
                 if not (owners := origin.owners) or (thing := origin()) is None:
                     continue
                 if self.loop is not None and kind.loop_of(origin, thing) is not self.loop:

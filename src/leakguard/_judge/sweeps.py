@@ -50,7 +50,7 @@ class Judge:
             self.handing_over()
             since = session.loops.since(loop)
             pending = shutdown.pending_on(session, loop)
-            if pending or any(kind.holds_up(loop) for kind in session.kinds):
+            if pending or any(kind.holds_up(loop) for kind in session.answering("holds_up")):
                 found = {watch: len(watch.findings) for watch in session.watches}
                 # A block has no say in a shutdown that is none of its business.
                 bounded = any(watch.whole_run for watch in session.watches)

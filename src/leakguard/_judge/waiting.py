@@ -89,5 +89,5 @@ async def _wait_async(trial: Trial) -> None:
 
 
 def _settle(trial: Trial) -> None:
-    for kind in trial.session.kinds:
+    for kind in trial.session.answering("settle"):
         kind.settle(trial.is_due, trial.loop, trial.when)

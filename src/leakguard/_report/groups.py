@@ -4,7 +4,7 @@ import collections
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 from leakguard._model import Frame, Leak, alike
@@ -73,7 +73,8 @@ class Group(NamedTuple):
 
     def _distinct(self, field: str) -> list[Any]:
         """The field's values that are not empty, in order."""
-        return list(dict.fromkeys(value for value, _ in itertools.groupby(map(attrgetter(field), self.leaks)) if value))
+        runs = itertools.groupby(map(attrgetter(field), self.leaks))
+        return list(dict.fromkeys(filter(None, map(itemgetter(0), runs))))
 
     def _blames(self, verbose: bool) -> Iterator[Fact]:
         blames: collections.Counter[str] = collections.Counter()

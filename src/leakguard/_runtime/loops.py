@@ -114,7 +114,7 @@ def _queue(loop: Any) -> "collections.deque[Any] | None":
 
 
 def is_compiled(loop: object) -> bool:
-    return any(cls.__module__ in COMPILED for cls in type(loop).__mro__)
+    return not isinstance(loop, BaseEventLoop) and any(cls.__module__ in COMPILED for cls in type(loop).__mro__)
 
 
 def is_busy(loop: object) -> bool | None:

@@ -38,9 +38,7 @@ class Marks:
 
     def bearers(self) -> dict[int, int] | None:
         """The mark of each other process that has one of ours, by its pid. None if we cannot look now."""
-        import psutil
-
-        if (pids := system.ask(psutil.pids)) is None:
+        if (pids := system.ask(_pids)) is None:
             return None
         found = {}
         for pid in pids:
@@ -50,11 +48,18 @@ class Marks:
         return found
 
 
-def facts_of(pid: int) -> tuple[Any, int, list[str]] | None:
-    """psutil's handle on a running process, its parent's pid and its command."""
+def _pids() -> list[int]:
     import psutil
 
+    return psutil.pids()
+
+
+def facts_of(pid: int) -> tuple[Any, int, list[str]] | None:
+    """psutil's handle on a running process, its parent's pid and its command."""
+
     def ask() -> tuple[Any, int, list[str]] | None:
+        import psutil
+
         with contextlib.suppress(psutil.Error, OSError):
             if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
                 return process, process.ppid(), process.cmdline() or [process.name()]
