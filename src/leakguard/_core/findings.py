@@ -1,6 +1,8 @@
 """Turns a thing's origin and details into a finding."""
 
-from collections.abc import Sequence
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from leakguard._core.kind import Details
@@ -9,6 +11,19 @@ from leakguard._runtime.places import USER, Place
 
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")  # only Python 3.11 gives them frames
 _OWN_CALLERS = 3
+
+
+@contextlib.contextmanager
+def in_bulk(count: int) -> Iterator[None]:
+    """Around work on so many leaks. Their records are no garbage, but would set off collections of the whole heap."""
+    if count < 1000 or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def report(kind: str, origin: Origin, details: Details, when: str | None = None) -> None:

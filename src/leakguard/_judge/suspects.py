@@ -77,7 +77,7 @@ class Trial(NamedTuple):
         for kind in {suspect.kind for suspect in suspects}:
             diagnoses |= kind.diagnose([suspect.thing for suspect in suspects if suspect.kind is kind])
         described: dict[object, dict[str, Any]] = {}  # leaks come in crowds, and each crowd is described once
-        with self.session.convicting:
+        with self.session.convicting, findings.in_bulk(len(suspects)):
             for kind, origin, thing, owner in suspects:
                 if owner not in (origin.owners or ()):
                     continue

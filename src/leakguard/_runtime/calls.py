@@ -40,6 +40,13 @@ _TOOL = 4  # one of the two ids that Python has not assigned
 
 def is_closed(callee: Any) -> bool:
     """Whether calling it can show nothing of the outside. What Python code goes on to call is watched in its turn."""
+    try:
+        return _is_closed(callee)
+    except Exception:  # from an odd metaclass, and it would surface in the user's call
+        return False
+
+
+def _is_closed(callee: Any) -> bool:
     while type(callee) in (MethodType, functools.partial):
         callee = callee.__func__ if type(callee) is MethodType else callee.func
     if type(callee) in (classmethod, staticmethod):
@@ -74,9 +81,6 @@ class Watcher:
         self._reaching_out, self._thread = reaching_out, get_ident()
         self._left = _BUDGET  # 0 once we have given up
         self._resting = False
-        self._unheard: tuple[FrameType, int] | None = None  # a call that has begun, of which no event has told
-        self._after = 0  # the offset of the instruction after it
-        self._depth = 0  # of traced frames
 
     def run(self, work: Callable[[], object]) -> bool:
         """False if calls cannot be watched, since a profiler or a debugger is in the way. Then `work` is not run."""
@@ -86,12 +90,11 @@ class Watcher:
             return False
         if _monitoring is None:
             try:
-                sys.settrace(self._entered)
+                sys.settrace(self._tracer())
                 work()
             finally:
                 sys.setprofile(None)
                 sys.settrace(tracer)
-                self._unheard = None
             return True
         if _monitoring.get_tool(_TOOL) is not None:
             return False
@@ -126,38 +129,48 @@ class Watcher:
             self._heard(is_closed(callee))
         return None
 
-    # Python 3.11 tells a profiler only of calls to plain built-ins. So each instruction of users' code is traced too,
-    # and a call that passes with no event is looked up by its name. If that fails, it counts as open.
+    def _tracer(self) -> Callable[..., object]:
+        """Python 3.11 tells a profiler only of calls to plain built-ins.
 
-    def _entered(self, frame: FrameType, event: str, argument: object) -> Any:
-        self._unheard = None
-        if id(frame.f_code) in _trusted or not self._left or self._resting or _is_trusted(frame):
-            return None
-        frame.f_trace_lines, frame.f_trace_opcodes = False, True
-        self._depth += 1
-        sys.setprofile(self._profiled)
-        return self._stepped
+        So each instruction of users' code is traced too, and a call that passes with no event is looked up by its
+        name. If that fails, it counts as open.
+        """
+        unheard = 0  # the offset of a call of which no event has told yet
 
-    def _profiled(self, frame: FrameType, event: str, callee: object) -> None:
-        if event == "c_call" and frame.f_trace is not None:
-            self._unheard = None
-            self._heard(is_closed(callee))
+        def entered(frame: FrameType, event: str, argument: object) -> object:
+            nonlocal unheard
+            unheard = 0
+            if id(frame.f_code) in _trusted or not self._left or self._resting or _is_trusted(frame):
+                return None
+            frame.f_trace_lines, frame.f_trace_opcodes = False, True
+            return stepped
 
-    def _stepped(self, frame: FrameType, event: str, argument: object) -> Any:
-        opcode = frame.f_code.co_code[frame.f_lasti] if event == "opcode" else None
-        if self._unheard is not None and opcode in _AWAIT and frame.f_code.co_code[self._after] == _AWAIT[0]:
-            return self._stepped  # a coroutine is first heard of as it is awaited
-        unheard, self._unheard = self._unheard, None
-        self._heard(unheard is None or _is_closed_by_name(*unheard))
-        if event == "return" or not self._left:
+        def profiled(frame: FrameType, event: str, callee: object) -> None:
+            nonlocal unheard
+            sys.setprofile(None)  # it is wanted for one call
+            if event == "c_call" and unheard:
+                unheard = 0
+                self._heard(is_closed(callee))
+
+        def stepped(frame: FrameType, event: str, argument: object) -> object:
+            nonlocal unheard
+            code, offset = frame.f_code.co_code, frame.f_lasti
+            if unheard:
+                if event == "opcode" and code[offset] in _AWAIT and code[unheard + _CALLS[code[unheard]]] == _AWAIT[0]:
+                    return stepped  # a coroutine is first heard of as it is awaited
+                called, unheard = unheard, 0
+                self._heard(_is_closed_by_name(frame, called))
+            if self._left > 1 and event != "return":
+                self._left -= 1
+                if event == "opcode" and code[offset] in _CALLS:
+                    unheard = offset
+                    sys.setprofile(profiled)
+                return stepped
+            self._heard(closed=True)
             frame.f_trace_lines, frame.f_trace_opcodes, frame.f_trace = True, False, None
-            self._depth -= 1
-            if not self._depth:
-                sys.setprofile(None)
             return None
-        if opcode in _CALLS:
-            self._unheard, self._after = (frame, frame.f_lasti), frame.f_lasti + _CALLS[opcode]
-        return self._stepped
+
+        return entered
 
 
 def _is_closed_by_name(frame: FrameType, offset: int) -> bool:

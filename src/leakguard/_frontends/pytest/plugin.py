@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from leakguard._core.findings import in_bulk
 from leakguard._core.ledger import Owner, Watch
 from leakguard._core.session import close_watch
 from leakguard._exempt.merge import merge
@@ -114,6 +115,11 @@ class Run:
                     abandoned.exit_status = lambda: int(session.exitstatus)
         if self._watch.interrupted:
             session.exitstatus = pytest.ExitCode.INTERRUPTED
+        with in_bulk(len(self._watch.findings)):
+            self._report(session, judging)
+
+    def _report(self, session: pytest.Session, judging: bool) -> None:
+        config = self._config
         record = records.record_of(self._watch, xdist.worker_id(config))
         record = record._replace(leaks=record.leaks if judging else ())
         if record.leaks or self._judges_staleness:

@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from leakguard._core.findings import in_bulk
 from leakguard._core.ledger import Owner, Watch
 from leakguard._core.session import Session
 from leakguard._exempt.verdict import Tally
@@ -160,7 +161,7 @@ class Tracker:
         if report.when == "teardown":
             self._suite.outcomes[item], self._item = self._outcome, None
             if len(self._watch.findings) > self._counted and self._settings.errors_tests:
-                with self._session.contain:
+                with self._session.contain, in_bulk(len(self._watch.findings) - self._counted):
                     self._fail_for_leaks(report)
 
     def _note_trouble(self, report: pytest.TestReport) -> None:
