@@ -120,6 +120,15 @@ async def per_start(on):
         return min(times) * 1e6
 
 
+async def per_sample():
+    _held = await idle_tasks(5000)
+    with leakguard.Monitor(interval=1):
+        await asyncio.sleep(1.5)
+        began = time.process_time()
+        await asyncio.sleep(20)
+        return (time.process_time() - began) / 20 * 1000
+
+
 async def longest_stall(sort):
     """A coroutine notes each gap between two turns of the loop, while another thread samples or only sleeps."""
     logging.disable()
@@ -139,7 +148,7 @@ async def longest_stall(sort):
 async def after_finished():
     with leakguard.Monitor() as watching:
         sizes = []
-        for batches in (50, 4950):
+        for batches in (50, 2450, 2500):
             for _ in range(batches):
                 await asyncio.wait([asyncio.create_task(nothing()) for _ in range(1000)])
             watching.sample()
@@ -176,7 +185,8 @@ def spread(numbers, form):
 
 def starting(options):
     plain, watched = (min(measure("per_start", on) for _ in range(options.rounds)) for on in (False, True))
-    return f"a task that does nothing: {plain:.1f} us, {watched:.1f} us monitored"
+    sample = f"a background sample of 5,000 idle tasks: {measure('per_sample'):.0f} ms of CPU"
+    return f"a task that does nothing: {plain:.1f} us, {watched:.1f} us monitored\n{sample}"
 
 
 def stall(options):
@@ -186,7 +196,7 @@ def stall(options):
 
 
 def finished(options):
-    return "resident memory: {:.1f} MiB after 50,000 tasks, {:.1f} after 5,000,000".format(*measure("after_finished"))
+    return "MiB after 50,000, 2,500,000 and 5,000,000 tasks: {:.1f}, {:.1f}, {:.1f}".format(*measure("after_finished"))
 
 
 def live(options):

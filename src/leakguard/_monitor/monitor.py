@@ -12,8 +12,9 @@ from leakguard._frontends import values
 from leakguard._frontends.exemptions import DEFAULT_NAME, Exemptions
 from leakguard._frontends.project import own_code
 from leakguard._model import InputError
+from leakguard._monitor.proofs import Effort
 from leakguard._monitor.run import Run, log
-from leakguard._monitor.sampler import Effort, Settings
+from leakguard._monitor.sampler import Settings
 from leakguard._monitor.site import Site
 from leakguard._runtime.real import RLock, off_loop
 from leakguard._runtime.workers import hook_fork, hook_spawn

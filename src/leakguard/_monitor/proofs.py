@@ -1,8 +1,10 @@
 """Chooses which tasks the proof of stuck is tried on in each sample, and remembers what it proved."""
 
 import itertools
+import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from leakguard._core.ledger import Origin
 from leakguard._runtime.stuck import Proof, prove
@@ -12,19 +14,31 @@ _OLDEST = 3  # of each site are always tried, since whatever is stuck soon becom
 _AT_ONCE = 4000  # even to free what a proof has used holds the interpreter
 
 
+class Effort(NamedTuple):
+    """How hard a sample tries."""
+
+    some: int  # tasks of all sites, in turn
+    more: int  # tasks of the sites where those were stuck
+    seconds: float = math.inf  # of CPU on average, while none is found. After a costly try, some samples make none.
+
+
 class Proofs:
     """A proof costs far more than a count. So a sample tries only some tasks, in turn, and more where it finds any."""
 
     def __init__(self) -> None:
         self._held: dict[int, Proof] = {}  # by the serial of the task's origin
-        self._turn = 0
+        self._turn, self._owed = 0, 0.0
 
     def stuck(self, origins: Sequence[Origin]) -> list[Origin]:
         return [origin for origin in origins if origin.serial in self._held] if self._held else []
 
-    def update(self, sites: Sequence[list[Origin]], some: int, more: int, pause: Callable[[], None]) -> None:
+    def update(self, sites: Sequence[list[Origin]], effort: Effort, pause: Callable[[], None]) -> None:
         """`sites` has each site's live asyncio tasks, oldest first."""
         changed = self._drop_lapsed(pause)
+        self._owed = max(self._owed - effort.seconds, 0)
+        if self._owed and not changed:
+            return
+        some, began = effort.some, time.thread_time()
         total = sum(map(len, sites))
         start = self._turn if self._turn < total and some < total else 0
         self._turn = start + some
@@ -33,9 +47,10 @@ class Proofs:
         tried = {origin.serial: origin for origin in (*in_turn, *oldest)}
         # What began together is the most likely to be entangled.
         changed |= self._try((tried[serial] for serial in sorted(tried)), pause)
+        self._owed = 0 if changed else time.thread_time() - began
         suspect = (site for site in sites if changed and any(origin.serial in changed for origin in site))
         rest = (origin for site in suspect for origin in self._unproved(site) if origin.serial not in tried)
-        self._try(itertools.islice(rest, more), pause)
+        self._try(itertools.islice(rest, effort.more), pause)
 
     def _drop_lapsed(self, pause: Callable[[], None]) -> set[int]:
         """Forget the proofs that no longer hold, and those that leaned on them. Returns their serials."""

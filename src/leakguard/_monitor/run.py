@@ -8,7 +8,8 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from leakguard._monitor import document, endpoint, text
-from leakguard._monitor.sampler import Effort, Sampler, Settings
+from leakguard._monitor.proofs import Effort
+from leakguard._monitor.sampler import Sampler, Settings
 from leakguard._monitor.site import Process, Site
 from leakguard._report.terminal import OUR_FAULT
 from leakguard._report.words import plain
@@ -17,6 +18,7 @@ from leakguard._runtime.real import Real, RLock, off_loop, running_loop
 log = logging.getLogger("leakguard.monitor")
 
 _WORK, _REST = 0.001, 0.0003  # seconds. A loop would else wait 5 ms for the interpreter after each system call.
+_IN_VAIN = 0.02  # seconds that a background sample may spend on tasks that are not stuck
 _JOIN_TIMEOUT = 5.0
 _MOST_FAULTS = 10
 
@@ -34,7 +36,7 @@ class Run:
         self._said: set[str] = set()
         self._has_failed, self._rested_at = False, 0.0
         self._answer, self._answer_until = b"", 0.0
-        # About a two-hundredth of the default interval, and up to a twentieth while it is finding stuck tasks.
+        # A proof takes some 50 microseconds, so `more` is about a twentieth of the interval.
         self._effort = Effort(400, 1000 + int(1000 * min(settings.interval or 0, 60)))
         self.patches = self._sampler.session.patches
         self.latest: Process | None = None
@@ -68,7 +70,7 @@ class Run:
 
     def _keep_sampling(self) -> None:
         while not self._stopping.wait(min(self._settings.interval or 0, threading.TIMEOUT_MAX)):
-            self.sample(self._effort)
+            self.sample(self._effort._replace(seconds=_IN_VAIN))
 
     def _serve(self) -> None:
         assert self.endpoint is not None

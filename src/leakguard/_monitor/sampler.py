@@ -22,7 +22,7 @@ from leakguard._model import Entry, Frame, Leak
 from leakguard._monitor.census import Census, Crowd
 from leakguard._monitor.growth import horizon
 from leakguard._monitor.history import History
-from leakguard._monitor.proofs import Proofs
+from leakguard._monitor.proofs import Effort, Proofs
 from leakguard._monitor.site import Point, Process, Site
 from leakguard._runtime import names, stuck, tasks
 from leakguard._runtime.real import FREE_THREADED, Real, running_loop
@@ -38,13 +38,6 @@ class Settings(NamedTuple):
     window: int
     entries: Sequence[Entry]
     own: OwnCode
-
-
-class Effort(NamedTuple):
-    """On how many tasks a sample tries the proof of stuck: some of all, and more of the sites where it succeeds."""
-
-    some: int
-    more: int
 
 
 class Sampler:
@@ -82,7 +75,7 @@ class Sampler:
         ours = [
             [crowd for crowd in crowds if crowd.tally.kind is self._census.starts.tasks] for crowds in sites.values()
         ]
-        self._proofs.update([_alive(crowds) for crowds in ours if crowds], *effort, pause)
+        self._proofs.update([_alive(crowds) for crowds in ours if crowds], effort, pause)
         described = []
         for key, crowds in sites.items():
             described.append(self._describe(key, crowds, now))
