@@ -289,6 +289,24 @@ async def test_eager_tasks(monitor):
     assert (site.alive, site.started) == (2, 2)
 
 
+async def test_a_tracers_wrapper_hides_no_function(monitor, spawn):
+    def factory(loop, coroutine, **options):
+        async def traced():
+            return await coroutine
+
+        return asyncio.Task(traced(), loop=loop, **options)
+
+    loop = asyncio.get_running_loop()
+    loop.set_task_factory(factory)
+    for _ in range(2):
+        spawn(poll())
+        await spawn(job())
+    loop.set_task_factory(None)
+    sites = monitor.sample()
+    assert (site_of(poll, sites).alive, site_of(job, sites).started) == (2, 2)
+    assert site_of(poll, sites).created_by.function.endswith(".spawn")
+
+
 async def test_an_exemption_holds_while_its_sites_together_are_within_max(tmp_path, spawn, found):
     file = tmp_path / "exemptions.toml"
     file.write_text("[[exemption]]\nfunction = '*.poll'\nmax = 6\nreason = 'One for each shard.'")

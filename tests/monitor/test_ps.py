@@ -159,9 +159,18 @@ else:
 
 def test_a_forked_worker_of_a_program_with_its_own_monitor(project):
     source = """
-import leakguard, subprocess, threading
+import leakguard, subprocess, threading, uvloop
+
+def check():
+    if any(thread.name.startswith("leakguard") for thread in threading.enumerate()):
+        os._exit(1)
+
+async def run_a_command():
+    assert await (await asyncio.create_subprocess_exec("true", preexec_fn=check)).wait() == 0
+
 with leakguard.Monitor() as monitor:
-    subprocess.run(["true"], preexec_fn=lambda: threading.active_count() == 1 or os._exit(1), check=True)
+    subprocess.run(["true"], preexec_fn=check, check=True)
+    uvloop.run(run_a_command())
     if os.fork() == 0:
         work()
     os.wait()

@@ -2,7 +2,6 @@
 
 import bisect
 import collections
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -76,11 +75,13 @@ class Census:
             if (thing := origin()) is None:
                 continue
             is_older, is_running = origin.serial < self._since, kind.is_running(origin, thing)
+            if is_older and not is_running:
+                continue
             if (tally := getattr(origin, "tally", None)) is None:
-                if not (is_older and is_running and self._is_listed(kind, origin)):
+                if not (is_older and self._is_listed(kind, origin)):
                     continue
-                origin.time, tally = math.inf, self.starts.tally_of(kind, origin, thing)
-                origin.tally = tally
+                origin.time = now
+                tally = origin.tally = self.starts.tally_of(kind, origin, thing)
             if (crowd := crowds[is_older].get(tally)) is None:
                 crowd = crowds[is_older][tally] = Crowd(tally, is_older=is_older)
             if is_running and (kind is not self._threads.jobs or thing.future.running()):
