@@ -39,9 +39,9 @@ NO_BLOCKS = {
     """,
 }
 CHECKS = {
-    LEAKGUARD: "leakguard.no_leaks(kinds=['blocking'])",
-    Tool("pyleak", "pyleak"): "pyleak.no_event_loop_blocking(action='raise', threshold=0.1)",
-    Tool("blockbuster", "blockbuster"): "blockbuster.blockbuster_ctx()",
+    LEAKGUARD: "with leakguard.no_leaks(kinds=['blocking'])",
+    Tool("pyleak", "pyleak"): "async with pyleak.no_event_loop_blocking(action='raise', threshold=0.1)",
+    Tool("blockbuster", "blockbuster"): "with blockbuster.blockbuster_ctx()",
 }
 PROGRAM = """\
 import asyncio, gc, hashlib, os, re, socket, subprocess, threading, time, traceback
@@ -57,7 +57,7 @@ async def case():
 {case}
 
 async def main():
-    with {check}:
+    {check}:
         await asyncio.sleep(0.1)
         await asyncio.create_task(case())
         await asyncio.sleep(0.1)

@@ -204,21 +204,23 @@ def test_tasks_callbacks_and_protocols(run):
 
 def test_waits_inside_calls_that_leakguard_patches():
     def joins():
-        (thread := threading.Thread(target=nap)).start()
         thread.join()
 
     def shuts_down():
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            pool.submit(nap)
+        pool.shutdown()
 
     def runs():
         subprocess.run([sys.executable, "-Sc", "import time; time.sleep(0.25)"], check=True)
 
     async def main():
-        for wait in (joins, shuts_down, runs):
+        for wait, go in zip((joins, shuts_down, runs), goes, strict=True):
+            go.set()
             wait()
             await asyncio.sleep(0)
 
+    goes, pool = [threading.Event() for _ in range(3)], concurrent.futures.ThreadPoolExecutor()
+    (thread := threading.Thread(target=lambda: goes[0].wait() and nap())).start()
+    pool.submit(lambda: goes[1].wait() and nap())
     with find() as leaks:
         asyncio.run(main())
     assert [short(leak.top_function) for leak in leaks] == ["joins", "shuts_down", "runs"]

@@ -108,13 +108,14 @@ def test_the_line_that_forgot(loop, debug):
         relay()
         stores()
         mock.AsyncMock()()
+        stored = mock.AsyncMock()()  # noqa: F841
         asyncio.sleep(1)
 
     with find() as leaks:
         pytest.importorskip(loop).run(main(), debug=debug)
     lines = ["save()", "assert save()", "relay()", "result = save()", "mock.AsyncMock()()", "asyncio.sleep(1)"]
-    assert [line_of(leak) for leak in leaks] == lines
-    assert (leaks[0].function, leaks[-1].function) == (f"{__name__}.save", "asyncio.tasks.sleep")
+    assert [line_of(leak) for leak in leaks] == [*lines, "stored = mock.AsyncMock()()  # noqa: F841"]
+    assert (leaks[0].function, leaks[-2].function) == (f"{__name__}.save", "asyncio.tasks.sleep")
 
 
 def test_on_another_threads_loop():

@@ -14,10 +14,9 @@ from leakguard._core.session import Session
 from leakguard._kinds import _entries
 from leakguard._kinds._holds import Hold, measure
 from leakguard._runtime.places import RUNNER, USER, Place
-from leakguard._runtime.steps import LongStep, Steps, task_of
+from leakguard._runtime.steps import LongStep, Steps, is_excused, task_of
 from leakguard._runtime.watchdog import Stack
 
-_EXCUSED = ("importlib._bootstrap", "_frozen_importlib", "bdb", "pdb", "pydevd", "_pydevd_bundle", "debugpy")
 _UNITTEST_FIXTURES = ("setUp", "asyncSetUp", "tearDown", "asyncTearDown")
 
 
@@ -70,7 +69,7 @@ class Blocking(Kind[Origin]):
     def _counts(self, owner: Owner, is_root: bool, stack: Stack) -> bool:
         """Whether time that was spent here can be a block. `is_root` is true in the task that a runner was given."""
         places = [Place(*position) for position in stack]
-        if any(map(_is_excused, places)):
+        if any(map(is_excused, places)):
             return False
         if not owner.watch.whole_run or owner.function is None:  # a block is put around what is to be checked
             return True
@@ -106,10 +105,3 @@ class Blocking(Kind[Origin]):
             else:
                 known.append(site)
                 findings.add(owner, origin, fields)
-
-
-def _is_excused(place: Place) -> bool:
-    """An import, a debugger, or our own work. Those of our frames that only pass a call on hide from tracebacks."""
-    if place.module.startswith("leakguard._"):
-        return "__tracebackhide__" not in place.code.co_varnames
-    return place.module in _EXCUSED or place.module.partition(".")[0] in _EXCUSED

@@ -16,10 +16,12 @@ from leakguard._core.ledger import Origin, Owner, Owners, Watch
 from leakguard._core.origins import BLOCKS, with_blocks
 from leakguard._core.session import Session
 from leakguard._runtime import coroutines, names
-from leakguard._runtime.places import USER, role_of
-from leakguard._runtime.real import FREE_THREADED, get_ident, running_loop
+from leakguard._runtime.places import USER, Place, role_of
+from leakguard._runtime.real import FREE_THREADED, get_ident, getframe, running_loop
 
-_Note = tuple[object, Owners]  # a coroutine's `cr_origin`, whose id stands for it, and who answers for it
+_SLACK = 4096  # notes that gather before the stale ones are dropped
+# A coroutine's `cr_origin`, whose id stands for it; who answers for it; and for a mock's, the lines that called.
+_Note = tuple[object, Owners, tuple[Place, ...]]
 
 
 def kinds(session: Session) -> list[Kind[Any]]:
@@ -31,13 +33,14 @@ class Unawaited(Kind[Origin]):
 
     def install(self) -> None:
         self._notes: dict[int, _Note] = {}
-        self._limit = 256
+        self._limit = _SLACK
         self._is_between_tests = False
         self._tracked: int | None = None  # the thread in which we turned tracking on
         self._collecting: int | None = None  # the thread that is collecting garbage
         self._unowned: list[tuple[Origin, Details]] = []
         patches = self.session.patches
         coroutines.hook_drops(patches, self._dropped)
+        coroutines.hook_mocks(patches, self._note_mock)
         self.session.loops.each_class(lambda cls: coroutines.track_in_loops(patches, cls, lambda: self._is_on))
 
     @property
@@ -79,13 +82,20 @@ class Unawaited(Kind[Origin]):
             self._note_young(owners)
 
     def _note_young(self, owners: Owners) -> None:
-        if FREE_THREADED:
-            return
         if len(notes := self._notes) > self._limit:
-            self._notes = notes = {key: note for key, note in notes.copy().items() if coroutines.is_in_use(note)}
-            self._limit = 2 * len(notes) + 256
-        for made_at in filter(None, coroutines.unstarted(young=True)):
-            notes.setdefault(id(made_at), (made_at, owners))
+            self._notes = notes = coroutines.in_use(notes)
+            self._limit = 2 * len(notes) + _SLACK
+        for made_at in () if FREE_THREADED else filter(None, coroutines.unstarted(young=True)):
+            notes.setdefault(id(made_at), (made_at, owners, ()))
+
+    def _note_mock(self, made_at: object) -> None:
+        if self._is_on:
+            self._notes[id(made_at)] = made_at, self.session.origins.answering(), self._lines_from(getframe(1))
+
+    def _lines_from(self, frame: FrameType | None) -> tuple[Place, ...]:
+        origin, loop = Origin(self), running_loop()
+        self.session.origins.sites.note(origin, frame, loop, loop is not None)
+        return origin.lines
 
     def _after_test(self, test: Owner) -> None:
         self._is_between_tests = True
@@ -102,15 +112,15 @@ class Unawaited(Kind[Origin]):
         """One that has yet to start may be garbage in a cycle."""
 
         def any_due() -> bool:
-            owners = {owner for _, each in self._notes.copy().values() for owner in each}
+            owners = {owner for note in self._notes.copy().values() for owner in note[1]}
             return any(self.name in owner.watch.kinds and is_due(owner) for owner in owners)
 
-        self._notes = {key: note for key, note in self._notes.copy().items() if coroutines.is_in_use(note)}
-        if self._notes and any_due():
+        self._notes = coroutines.in_use(self._notes)
+        if not FREE_THREADED and any_due():  # a look at all objects is quicker, and runs nobody's finaliser
             unstarted = {*map(id, coroutines.unstarted(young=False))}
             self._notes = {key: note for key, note in self._notes.copy().items() if key in unstarted}
-            if any_due():
-                gc.collect()
+        if any_due():
+            gc.collect()
 
     def conclude(self, nobody: Owner) -> None:
         if FREE_THREADED and self.name in nobody.watch.kinds:
@@ -126,26 +136,25 @@ class Unawaited(Kind[Origin]):
         if not self._is_on or (made_at is None and coroutines.is_tracking()):  # then it is older than the watch
             return
         is_collected = self._collecting == get_ident()
-        is_discarded = frame is not None and role_of(frame) == USER and coroutines.is_discarding(frame)
-        is_recent = not is_collected and (note is None or is_discarded)
-        origin = Origin.without_site(self, origins.answering() if is_recent else note[1] if note else ())
-        if is_recent and frame is not None:
-            origins.sites.note(origin, frame, running_loop(), running_loop() is not None)
-        if made_at and not (is_recent and is_discarded):
-            _lead_with(origin, *made_at[0])
-        details = Details(names.of_coroutine(coroutine))
-        if is_collected and FREE_THREADED:
-            origin.owners = BLOCKS.get()
-            if any(watch.whole_run for watch in self.session.wanting(self.name)):
-                self._unowned.append((origin, details))
+        is_discarded = not is_collected and frame and role_of(frame) == USER and coroutines.is_discarding(frame)
+        if is_discarded or (note is None and not is_collected):
+            owners, lines = origins.answering(), self._lines_from(frame)
+        elif note is not None:
+            _, owners, lines = note
+        else:  # with the GIL, it would have a note if it were newer than the watch
+            owners, lines = BLOCKS.get() if FREE_THREADED else (), ()
+        origin, details = Origin.without_site(self, owners), Details(names.of_coroutine(coroutine))
+        origin.lines = _led_by(lines, *made_at[0]) if made_at and not is_discarded else lines
         findings.report(self.name, origin, details)
+        is_unowned = FREE_THREADED and is_collected and note is None
+        if is_unowned and any(watch.whole_run for watch in self.session.wanting(self.name)):
+            self._unowned.append((origin, details))
 
 
-def _lead_with(origin: Origin, file: str, line: int, name: str) -> None:
-    """Begin the origin's lines at the call that made the coroutine, unless the standard library made it."""
-    for index, place in enumerate(origin.lines):
+def _led_by(lines: tuple[Place, ...], file: str, line: int, name: str) -> tuple[Place, ...]:
+    """Begin the lines at the call that made the coroutine, unless the standard library made it."""
+    for index, place in enumerate(lines):
         if (place.code.co_filename, place.code.co_name) == (file, name):
-            origin.lines = (coroutines.at_line(place.code, line, place.module), *origin.lines[index + 1 :])
-            return
-    if (place := coroutines.place_of(file, line, name)).role == USER:
-        origin.lines = (place, *origin.lines)
+            return (coroutines.at_line(place.code, line, place.module), *lines[index + 1 :])
+    place = coroutines.place_of(file, line, name)
+    return (place, *lines) if place.role == USER else lines

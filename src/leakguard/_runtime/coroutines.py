@@ -11,13 +11,14 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from types import CodeType, CoroutineType, FrameType, FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 from leakguard._runtime import names
 from leakguard._runtime.patches import Function, Patches
 from leakguard._runtime.places import Place
 from leakguard._runtime.real import getframe
 
+Note = TypeVar("Note", bound=tuple[object, ...])
 _DEPTH = 1  # each further frame of origin would cost every coroutine more than all our notes on a task
 _POP_TOP = opcode.opmap["POP_TOP"]
 
@@ -37,6 +38,16 @@ def hook_drops(patches: Patches, dropped: Callable[[Any, FrameType | None], None
         return warn_unawaited
 
     patches.wrap(warnings, "_warn_unawaited_coroutine", make)
+
+
+def hook_mocks(patches: Patches, made: Callable[[Any], None]) -> None:
+    """Call `made` with the `cr_origin` of each `AsyncMock`'s coroutine, which names only a line of `unittest.mock`."""
+
+    def called(result: object, args: object, kwargs: object) -> None:
+        if type(result) is CoroutineType and result.cr_origin:
+            made(result.cr_origin)
+
+    patches.when_imported("unittest.mock", "mocks", lambda mock: patches.after(mock.AsyncMock, "_mock_call", called))
 
 
 def _message(coroutine: Any) -> str:
@@ -140,6 +151,6 @@ def unstarted(*, young: bool) -> Iterator[Any]:
     return map(operator.attrgetter("cr_origin"), filter(operator.attrgetter("cr_frame"), found))
 
 
-def is_in_use(holder: tuple[object, ...]) -> bool:
-    """Whether the `cr_origin` that comes first in `holder` is still its coroutine's too."""
-    return sys.getrefcount(holder[0]) > 2
+def in_use(notes: dict[int, Note]) -> dict[int, Note]:
+    """Those that begin with a `cr_origin` whose coroutine exists, and so holds it too."""
+    return {key: note for key, note in notes.copy().items() if sys.getrefcount(note[0]) > 2}

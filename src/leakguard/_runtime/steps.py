@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 from leakguard._runtime import loops, meters, names, tasks
 from leakguard._runtime.meters import Clock
 from leakguard._runtime.patches import Function, Patches
+from leakguard._runtime.places import Place
 from leakguard._runtime.real import getframe, running_loop
 from leakguard._runtime.watchdog import Lane, Reading, Sample, Step, Watchdog, is_ours, position_of
 
+_EXCUSED = ("importlib._bootstrap", "_frozen_importlib", "bdb", "pdb", "pydevd", "_pydevd_bundle", "debugpy")
 _STEPS = ("builtin_function_or_method", "method", "TaskStepMethWrapper")
 _watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
 
@@ -35,6 +37,13 @@ def task_of(callback: Any) -> Any:
     """The task of which it is a step, or None."""
     task = callback.__self__ if type(callback).__name__ in _STEPS else callback
     return task if names.is_a(task, Task) else None
+
+
+def is_excused(place: Place) -> bool:
+    """An import, a debugger, or our own work. Those of our frames that only pass a call on hide from tracebacks."""
+    if place.module.startswith("leakguard._"):
+        return "__tracebackhide__" not in place.code.co_varnames
+    return place.module in _EXCUSED or place.module.partition(".")[0] in _EXCUSED
 
 
 class _Local(_thread._local):
