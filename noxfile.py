@@ -16,7 +16,7 @@ import nox
 nox.options.error_on_missing_interpreters = True
 nox.options.sessions = ["lint", "tests", "oldest", "scenarios", "clients", "install"]
 
-PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
+PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.14t", "3.15"]
 OLDEST = [
     "pytest==8.0.0",
     "pytest-asyncio==0.23.5",
@@ -26,7 +26,8 @@ OLDEST = [
     "tomlkit==0.11.6",
 ]
 PYTEST = ["pytest", "-p", "leakguard", "--leakguard-strict", "-n", "auto"]
-SCENARIOS = Path("../shared/scenarios/check.py")
+SHARED = Path("../shared")
+SCENARIOS = SHARED / "scenarios/check.py"
 CACHE_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}  # the tests start Python hundreds of times
 
 
@@ -43,9 +44,8 @@ def find_python(version: str) -> str | None:
 def environment(session: nox.Session, version: str, *requirements: str) -> Path:
     """Make a fresh virtual environment, and return its `bin`."""
     if find_python(version) is None and shutil.which("micromamba"):
-        session.run(
-            "micromamba", "create", "-qy", "-p", f"./.nox/python{version}", "-c", "conda-forge", f"python={version}"
-        )
+        packages = [f"python={version.removesuffix('t')}", *(["python-freethreading"] if "t" in version else [])]
+        session.run("micromamba", "create", "-qy", "-p", f"./.nox/python{version}", "-c", "conda-forge", *packages)
     python = find_python(version) or session.error(f"Python {version} is not installed, and nor is micromamba")
     folder = Path(".nox", "".join(char for char in session.name if char.isalnum())).absolute()
     session.run(python, "-m", "venv", "--clear", str(folder))
@@ -82,7 +82,8 @@ def scenarios(session: nox.Session, version: str) -> None:
     if not SCENARIOS.exists():
         session.skip(f"{SCENARIOS} is not there")
     tools = environment(session, version, ".[test]")
-    session.run(str(tools / "python"), str(SCENARIOS), env=CACHE_BYTECODE)
+    folders = [SCENARIOS.parent, *sorted(SHARED.glob("next/*/"))]
+    session.run(str(tools / "python"), str(SCENARIOS), *map(str, folders), env=CACHE_BYTECODE)
 
 
 def free_port() -> str:
