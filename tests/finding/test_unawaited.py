@@ -32,6 +32,8 @@ def find():
 @pytest.mark.parametrize("filters", [["-W", "ignore"], ["-W", "error"], ["-p", "no:warnings"]], ids=" ".join)
 def test_whatever_the_filters_are(project, filters):
     project.tests("""
+        import unittest, warnings
+
         async def save():
             pass
 
@@ -42,6 +44,16 @@ def test_whatever_the_filters_are(project, filters):
             with pytest.warns(RuntimeWarning, match="^coroutine 'save' was never awaited$"):
                 save()
 
+        def test_expects_it_as_unittest_does():
+            with unittest.TestCase().assertWarns(RuntimeWarning):
+                save()
+
+        def test_expects_another_warning():
+            with pytest.warns(RuntimeWarning, match="overflow"):
+                warnings.warn("overflow", RuntimeWarning)
+                with warnings.catch_warnings(action="ignore"):
+                    save()
+
         async def test_clean():
             save().close()
             asyncio.create_task(save()).cancel()
@@ -51,7 +63,7 @@ def test_whatever_the_filters_are(project, filters):
             await kept.pop()
     """)
     result = project.run(ON, "-o", "asyncio_default_fixture_loop_scope=function", *filters)
-    assert result.blamed == [("test_expects_the_warning", "save"), ("test_forgets", "save")]
+    assert result.blamed == [("test_expects_another_warning", "save"), ("test_forgets", "save")]
     assert result.marked("failure") == (["test_forgets"] if "error" in filters else [])
 
 

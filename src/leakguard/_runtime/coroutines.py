@@ -14,6 +14,7 @@ from types import CodeType, CoroutineType, FrameType, FunctionType
 from typing import Any, TypeVar
 
 from leakguard._runtime import names
+from leakguard._runtime.expectations import Expectations
 from leakguard._runtime.patches import Function, Patches
 from leakguard._runtime.places import Place
 from leakguard._runtime.real import getframe
@@ -24,16 +25,21 @@ _POP_TOP = opcode.opmap["POP_TOP"]
 
 
 def hook_drops(patches: Patches, dropped: Callable[[Any, FrameType | None], None]) -> None:
-    """Call `dropped` with the coroutine and the frame that is running, just before Python warns of it."""
+    """Call `dropped` with the coroutine and the frame that is running, just before Python warns of it.
+
+    A test that expects that warning has dropped it on purpose.
+    """
+    expectations = Expectations(patches)
 
     def make(original: Function) -> Function:
         def warn_unawaited(coroutine: Any) -> None:
             __tracebackhide__ = True
-            if patches.active:
-                with patches:
+            message = _message(coroutine)
+            with patches:
+                if patches.active and not expectations.include(RuntimeWarning, message):
                     dropped(coroutine, getframe().f_back)
             # The original cannot be called: it would put its warning down to this frame, which filters match on.
-            warnings.warn(_message(coroutine), RuntimeWarning, stacklevel=2, source=coroutine)
+            warnings.warn(message, RuntimeWarning, stacklevel=2, source=coroutine)
 
         return warn_unawaited
 
