@@ -68,7 +68,8 @@ try:
 except Exception as error:
     if not type(error).__module__.startswith("{tool}"):
         raise
-    print("REPORTED", *traceback.format_exception(error))
+    print("REPORTED", *traceback.format_exception(error), flush=True)
+os._exit(0)  # Python can crash as it shuts down after blockbuster
 """
 
 

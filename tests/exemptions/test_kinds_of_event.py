@@ -79,3 +79,17 @@ def test_a_program(project):
     project.write("main.py", f"from app import *\nasync def main():\n{calls}asyncio.run(main())")
     result = project.cli("run", "--kinds=all", "--blocking=0.05", "--json=report.json", "main.py")
     assert (result.status, sorted(leak["kind"] for leak in result.leaks)) == (1, sorted(OLD))
+
+
+def test_a_dead_hook_is_no_all_clear(project):
+    project.tests("""
+        import warnings
+
+        def test_replaces_the_hooks():
+            warnings._warn_unawaited_coroutine = lambda coroutine: None
+            asyncio.Handle._run = lambda handle: handle._context.run(handle._callback, *handle._args)
+    """)
+    result = project.run(*KINDS)
+    assert result.status == 4
+    assert "unawaited coroutines, since" in result.output
+    assert "blocking steps, since" in result.output

@@ -52,6 +52,10 @@ class Blocking(Kind[Origin]):
             limits = [each.options.blocking for each in self.session.wanting(self.name)]
             self._steps.set_least(min(limits, default=math.inf))
 
+    def conclude(self, nobody: Owner) -> None:
+        if self._steps is not None and self.name in nobody.watch.kinds and not self._steps.is_hooked():
+            self.session.patches.blind("blocking steps, since the hook on asyncio's handles is dead")
+
     def settle(self, is_due: Callable[[Owner], bool], loop: object, when: str) -> None:
         if self._steps is not None and loop is None and self.session.wanting(self.name):
             self._steps.cut()

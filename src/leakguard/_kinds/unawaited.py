@@ -123,6 +123,8 @@ class Unawaited(Kind[Origin]):
             gc.collect()
 
     def conclude(self, nobody: Owner) -> None:
+        if self.name in nobody.watch.kinds and not coroutines.is_hooked():
+            self.session.patches.blind("unawaited coroutines, since the hook on Python's warning is dead")
         if FREE_THREADED and self.name in nobody.watch.kinds:
             gc.collect()
             while self._unowned:

@@ -21,6 +21,7 @@ from leakguard._runtime.real import getframe
 
 Note = TypeVar("Note", bound=tuple[object, ...])
 _DEPTH = 1  # each further frame of origin would cost every coroutine more than all our notes on a task
+_probed: list[bool] = []
 _POP_TOP = opcode.opmap["POP_TOP"]
 
 
@@ -34,6 +35,9 @@ def hook_drops(patches: Patches, dropped: Callable[[Any, FrameType | None], None
     def make(original: Function) -> Function:
         def warn_unawaited(coroutine: Any) -> None:
             __tracebackhide__ = True
+            if coroutine.cr_code is _probe.__code__:
+                _probed.append(True)
+                return
             message = _message(coroutine)
             with patches:
                 if patches.active and not expectations.include(RuntimeWarning, message):
@@ -44,6 +48,16 @@ def hook_drops(patches: Patches, dropped: Callable[[Any, FrameType | None], None
         return warn_unawaited
 
     patches.wrap(warnings, "_warn_unawaited_coroutine", make)
+
+
+async def _probe() -> None: ...
+
+
+def is_hooked() -> bool:
+    """Drop a coroutine, and see whether the hook hears of it."""
+    _probed.clear()
+    _probe()  # type: ignore[unused-coroutine]
+    return bool(_probed)
 
 
 def hook_mocks(patches: Patches, made: Callable[[Any], None]) -> None:

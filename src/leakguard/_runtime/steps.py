@@ -10,6 +10,7 @@ from asyncio import Task  # bound now, since tests mock the package's names
 from collections.abc import Callable, Sequence
 from contextvars import Context
 from multiprocessing.process import BaseProcess
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from leakguard._runtime import loops, meters, names, tasks
@@ -85,6 +86,13 @@ class Steps:
         self._patches.wrap(cls, "call_soon_threadsafe", lambda original: self._time_scheduled(original, 1))
         self._patches.wrap(cls, "call_later", lambda original: self._time_scheduled(original, 2))
         self._patches.wrap(cls, "run_forever", self._watch_run)
+
+    def is_hooked(self) -> bool:
+        """Run a callback on a stand-in loop, and see whether it is timed."""
+        timed: list[bool] = []
+        loop: Any = SimpleNamespace(get_debug=bool)
+        asyncio.Handle(lambda: timed.append(bool(self._local.lane and self._local.lane.began)), (), loop)._run()
+        return timed == [True]
 
     def cut(self) -> None:
         """Report this thread's running step as far as it has got, and take the rest for a new one."""
