@@ -17,7 +17,7 @@ _CONTENTION = 4  # on a busy machine, a thread holds the interpreter for longer 
 
 class Hold(NamedTuple):
     proved: float  # what is compared with the limit
-    seconds: float  # by the clock
+    seconds: float  # by the clock, less the wait for a core
     stack: Stack
     on_one_line: bool  # a wait or a single call, where work moves from line to line
 
@@ -39,7 +39,7 @@ def measure(step: LongStep, counts: Callable[[Stack], bool]) -> Hold:
         before = after
     slept = max(slept - step.queued, 0)
     stacks.pop((), None)
-    return Hold(ran + slept, seconds, _heaviest(stacks), slept > ran or len(stacks) == 1)
+    return Hold(ran + slept, max(seconds - step.queued, ran + slept), _heaviest(stacks), slept > ran or len(stacks) == 1)
 
 
 def _split(before: Reading, sample: Sample, late: float) -> tuple[float, float]:
