@@ -14,30 +14,50 @@ from types import CodeType, CoroutineType, FrameType, FunctionType
 from typing import Any, TypeVar
 
 from leakguard._runtime import names
+from leakguard._runtime.expectations import Expectations
 from leakguard._runtime.patches import Function, Patches
 from leakguard._runtime.places import Place
 from leakguard._runtime.real import getframe
 
 Note = TypeVar("Note", bound=tuple[object, ...])
 _DEPTH = 1  # each further frame of origin would cost every coroutine more than all our notes on a task
+_probed: list[bool] = []
 _POP_TOP = opcode.opmap["POP_TOP"]
 
 
 def hook_drops(patches: Patches, dropped: Callable[[Any, FrameType | None], None]) -> None:
-    """Call `dropped` with the coroutine and the frame that is running, just before Python warns of it."""
+    """Call `dropped` with the coroutine and the frame that is running, just before Python warns of it.
+
+    A test that expects that warning has dropped it on purpose.
+    """
+    expectations = Expectations(patches)
 
     def make(original: Function) -> Function:
         def warn_unawaited(coroutine: Any) -> None:
             __tracebackhide__ = True
-            if patches.active:
-                with patches:
+            if coroutine.cr_code is _probe.__code__:
+                _probed.append(True)
+                return
+            message = _message(coroutine)
+            with patches:
+                if patches.active and not expectations.include(RuntimeWarning, message):
                     dropped(coroutine, getframe().f_back)
             # The original cannot be called: it would put its warning down to this frame, which filters match on.
-            warnings.warn(_message(coroutine), RuntimeWarning, stacklevel=2, source=coroutine)
+            warnings.warn(message, RuntimeWarning, stacklevel=2, source=coroutine)
 
         return warn_unawaited
 
     patches.wrap(warnings, "_warn_unawaited_coroutine", make)
+
+
+async def _probe() -> None: ...
+
+
+def is_hooked() -> bool:
+    """Drop a coroutine, and see whether the hook hears of it."""
+    _probed.clear()
+    _probe()  # type: ignore[unused-coroutine]
+    return bool(_probed)
 
 
 def hook_mocks(patches: Patches, made: Callable[[Any], None]) -> None:
