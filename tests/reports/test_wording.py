@@ -88,7 +88,7 @@ def test_a_job_summary_stays_under_githubs_limit(used):
 
 
 def test_stuck_tasks_are_called_so():
-    assert "able to wake 1 of them" in "\n".join(lines_of(judge(like(stuck=True), LEAK)))
+    assert "able to wake at least 1 of them" in "\n".join(lines_of(judge(like(stuck=True), LEAK)))
     assert "wake" not in "\n".join(lines_of(judge(LEAK)))
 
 
