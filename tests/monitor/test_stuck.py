@@ -14,6 +14,7 @@ import anyio
 import pytest
 import uvloop
 
+import leakguard
 from leakguard._runtime.stuck import is_main, stuck
 
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
@@ -241,6 +242,13 @@ CAN_WAKE = {
 @pytest.mark.parametrize("case", CAN_WAKE)
 def test_can_wake(run, case):
     assert run(stuck_among(*CAN_WAKE[case]())) == []
+
+
+@proves
+def test_other_kinds_change_no_proof(run):
+    with leakguard.find_leaks(kinds=["exception", "blocking"], grace=0):
+        assert run(stuck_among(*CAN_WAKE["call_later: a method"]())) == []
+        assert run(stuck_among(gathers())) == ["event", "gathers", "get"]
 
 
 @proves

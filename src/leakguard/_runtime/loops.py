@@ -123,13 +123,19 @@ def is_busy(loop: object) -> bool | None:
     return None if queue is None else bool(queue)
 
 
+def parts_of(handle: object) -> list[Any]:
+    """What one of uvloop's handles holds, without the wrapper in which the kind `blocking` puts its callback."""
+    parts = gc.get_referents(handle)
+    return [part.__wrapped__ if type(part).__module__ == "leakguard._runtime.steps" else part for part in parts]
+
+
 def ready_callbacks(loop: object) -> Iterator[Callback]:
     """What the next turn would run, apart from tasks' steps and built-ins."""
     for handle in list(_queue(loop) or ()):
         if names.is_a(handle, Handle):
             callback, args = handle._callback, handle._args
         else:  # uvloop's holds its loop, context, callback and arguments
-            parts = [part for part in gc.get_referents(handle) if part is not loop and not names.is_a(part, type)]
+            parts = [part for part in parts_of(handle) if part is not loop and not names.is_a(part, type)]
             callback, args = parts[1:3] if type(handle).__name__ == "Handle" and len(parts) > 2 else (len, ())
         if type(callback).__name__ not in _STEPS:
             yield callback, args if type(args) is tuple else ()

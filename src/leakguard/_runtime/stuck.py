@@ -209,7 +209,7 @@ class _Region:
             id(each)
             for each, strong, weak in zip(inside[1:], numbers[1:size], numbers[size + 1 :], strict=True)
             if id(each) not in self.handles
-            and (strong != ours + 2 * explained[id(each)] or (weak and weak != _proofs_of(each)))  # `edges` doubles
+            and (strong != ours + 2 * explained[id(each)] or (weak and weak != _ours_to(each)))  # `edges` doubles
         ]
 
     def _awake(self) -> list[int]:
@@ -234,8 +234,9 @@ def _waiter_of(task: Any) -> Any:
     return vars(Task)["_fut_waiter"].__get__(task)
 
 
-def _proofs_of(thing: object) -> int:
-    return sum(type(reference) is Proof for reference in weakref.getweakrefs(thing))
+def _ours_to(thing: object) -> int:
+    """Our own weak references, such as proofs and origins, wake nothing."""
+    return sum(type(reference).__module__.startswith("leakguard._") for reference in weakref.getweakrefs(thing))
 
 
 def _is_shared(thing: Any) -> bool:

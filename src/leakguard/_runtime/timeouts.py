@@ -10,7 +10,7 @@ from asyncio import BaseEventLoop, Future, Task  # bound now, since tests mock t
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from leakguard._runtime import names
+from leakguard._runtime import loops, names
 
 _FROM_A_TIMER, _FROM_A_WAITER = 10, 7  # how many references are followed
 _MOST_OBJECTS = 500  # from one callback, unless it cancels
@@ -89,7 +89,7 @@ def _callback_of(handle: Any) -> list[Any] | None:
     if names.is_a(handle, asyncio.Handle):
         parts = [handle._callback, handle._args]
     else:
-        parts = [part for part in gc.get_referents(handle) if not issubclass(type(part), _OPAQUE)]
+        parts = [part for part in loops.parts_of(handle) if not issubclass(type(part), _OPAQUE)]
     for part in parts:
         if part is _WAKES_A_SLEEPER or type(part).__name__ == "TaskStepMethWrapper":
             return None
@@ -135,12 +135,10 @@ def _is_collection(thing: Any) -> bool:
 
 def _mentions_cancel(callback: Any, depth: int = 3) -> bool:
     """Whether it, or a function or method that it names, uses a name with "cancel" in it."""
-    owner = None
-    while type(callback) is types.MethodType or type(callback).__name__ == "partial":
-        if type(callback) is types.MethodType:
-            owner, callback = type(callback.__self__), callback.__func__
-        else:
-            callback = callback.func
+    if not callable(callback):
+        return False
+    callback, _, bound_to = names.unwrap(callback)
+    owner = None if bound_to is None else type(bound_to)
     if type(callback) is not types.FunctionType:
         return False
     used = set(_names_in(callback.__code__))
