@@ -39,7 +39,9 @@ def measure(step: LongStep, counts: Callable[[Stack], bool]) -> Hold:
         before = after
     slept = max(slept - step.queued, 0)
     stacks.pop((), None)
-    return Hold(ran + slept, max(seconds - step.queued, ran + slept), _heaviest(stacks), slept > ran or len(stacks) == 1)
+    return Hold(
+        ran + slept, max(seconds - step.queued, ran + slept), _heaviest(stacks), slept > ran or len(stacks) == 1
+    )
 
 
 def _split(before: Reading, sample: Sample, late: float) -> tuple[float, float]:
