@@ -45,7 +45,7 @@ def test_a_poller_that_can_see_real_time_gets_real_time(project):
     import datetime, functools
 
     class Holder:
-        clock = functools.partial(time.monotonic)
+        clock = staticmethod(functools.partial(time.monotonic))
 
     CLOCKS = {
         "built-in": time.monotonic,

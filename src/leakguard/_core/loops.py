@@ -10,7 +10,7 @@ from leakguard._runtime import loops, stacks
 from leakguard._runtime.loops import Loop, is_idle
 from leakguard._runtime.patches import Function
 from leakguard._runtime.real import RLock, get_ident, getframe
-from leakguard._runtime.tasks import SHUTDOWN_STEPS
+from leakguard._runtime.tasks import SHUTDOWN_STEPS, unfinished_on
 
 if TYPE_CHECKING:
     from leakguard._core.session import Session
@@ -116,7 +116,8 @@ class Loops:
                 known.thread, known.has_run = get_ident(), True
 
     def _made(self, loop: Loop) -> _Open:
-        known, ambient = _Open(loop), self._session.origins.ambient
+        # From Python 3.15, only a reference with a callback is cleared before the collector closes the loop.
+        known, ambient = _Open(loop, id), self._session.origins.ambient
         known.lead, known.since, known.thread = ambient[0].lead if ambient else None, next_serial(), get_ident()
         known.has_run, known.swept, known.lending = False, False, RLock()
         self._open[id(loop)] = known  # last, since other threads read it
@@ -140,7 +141,7 @@ class Loops:
             __tracebackhide__ = True
             if (known := self._open.get(id(loop))) is not None:
                 known.swept = True
-                if not (pending := all_tasks(loop)) and known.since > self._session.newest:
+                if not (pending := unfinished_on(loop)) and known.since > self._session.newest:
                     return  # which is all that the original would do
                 if known.since and self._patches.active and any(map(self._bypassed_hooks, pending)):
                     self._patches.blind("tasks, since one was made without passing the hook on their start")

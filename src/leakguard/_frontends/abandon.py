@@ -53,6 +53,7 @@ class Abandoned:
                 with contextlib.suppress(Exception):
                     stream.flush()
             exit.exit_now(self.exit_status())
+        exit.forget_threads()
 
     def _is_innocent(self, thread: threading.Thread) -> bool:
         """Not leaked, nor a leak's successor, so it is waited for as usual."""

@@ -248,7 +248,7 @@ def _children() -> list[Child] | None:
     for pid, command, forked in listed or ():
         found[pid] = Child(pid, processes.program(command))
         found[pid].forked = forked
-    for process in processes.started_by_multiprocessing() if listed else ():
+    for process in processes.started_by_multiprocessing():  # a fork server's are not our children
         child = _child_for(process, processes.target_of_started(process))
         if child is not None and child.is_running:
             found[child.pid] = child

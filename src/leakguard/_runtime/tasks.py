@@ -2,10 +2,11 @@
 
 import asyncio
 import gc
+import operator
 import sys
 import types
 import weakref
-from asyncio import Future, Task  # bound now, since tests mock the package's names
+from asyncio import Future, Task, all_tasks  # bound now, since tests mock the package's names
 from collections.abc import Callable, Coroutine
 from contextvars import Context
 from typing import Any, NamedTuple
@@ -155,6 +156,14 @@ def everywhere() -> list[Task[Any]]:
         return [each for each in gc.get_objects() if names.is_a(each, Task)]
     registry: set[weakref.ref[Any]] = _INTERNALS[_REGISTRY].data
     return [task for ref in registry.copy() if (task := ref())] + list(_INTERNALS.get("_eager_tasks", ()))
+
+
+def unfinished_on(loop: Any) -> list[Task[Any]]:
+    """Like `asyncio.all_tasks` for a loop that is not running, and cheaper for each task of another loop."""
+    if sys.version_info >= (3, 14):
+        return list(all_tasks(loop))
+    tasks = filter(None, map(operator.call, _INTERNALS[_REGISTRY].data.copy()))
+    return [task for task in tasks if getattr(task, "_loop", loop) is loop and not task.done()]
 
 
 def is_pending(task: Task[Any]) -> bool:
