@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from leakguard._runtime.real import FREE_THREADED
+
 
 def test_waiting_on(project):
     project.tests("""
@@ -38,7 +40,7 @@ def test_waiting_on(project):
         "group": "asyncio.TaskGroup.__aexit__",
         "event": "threading.Event.wait",
         "time_sleep": "time.sleep",
-        "recv": "socket.socket.recv",
+        "recv": None if FREE_THREADED else "socket.socket.recv",  # `sock` is another thread's variable
     }
 
 

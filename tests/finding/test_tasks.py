@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from leakguard._runtime.real import FREE_THREADED
+
 LOOPS = ["asyncio.new_event_loop", "uvloop.new_event_loop"]
 
 
@@ -227,6 +229,7 @@ def test_what_ends_during_the_grace_is_no_leak(project):
     assert "raised during the grace: LookupError: no such order" in result.output
 
 
+@pytest.mark.skipif(FREE_THREADED, reason="what another thread waits for cannot be read without the GIL")
 def test_the_grace_ends_early_when_nothing_can_move(project):
     """With an hour's grace, any of these would hang the run if it were waited out."""
     project.tests("""
