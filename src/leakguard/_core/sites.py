@@ -1,6 +1,7 @@
 """Reads off the stack where something is being started."""
 
 from types import CodeType, FrameType
+from typing import Any
 
 from leakguard._core.frames import OwnCode
 from leakguard._core.ledger import Origin
@@ -38,12 +39,47 @@ class Sites:
     def __init__(self) -> None:
         # By the address of the instruction, which is unique since the place holds its code.
         self.places: dict[int, Place] = {}
+        # A tree of the stacks that have been read, by those addresses from the innermost out. Its leaves are lines.
+        self.routes: dict[int, Any] = {}
+        self._route_steps = 0
         self._own: list[OwnCode] = []
 
     def add_own(self, own: OwnCode) -> None:
         if own not in self._own:
             self._own = [*self._own[-7:], own]
-            self.places.clear()
+            self._forget()
+
+    def _forget(self) -> None:
+        self.routes.clear()
+        self.places.clear()
+        self._route_steps = 0
+
+    def learn_route(self, frame: FrameType, loop: object) -> tuple[Place, ...]:
+        """The lines of a start in a running loop, now in `routes`. Empty if there is more to note than lines."""
+        origin = Origin(self)
+        self.note(origin, frame, loop, True)
+        lines = () if origin.wrappers else origin.lines
+        if route := self._route(frame):
+            branch = self.routes
+            for address in route[:-1]:
+                branch = branch.setdefault(address, {})
+            branch[route[-1]] = lines
+            self._route_steps += len(route)
+            if self._route_steps > _MOST_PLACES:
+                self._forget()
+        return lines
+
+    def _route(self, frame: FrameType | None) -> list[int]:
+        """The addresses from `frame` out to the loop. Empty unless each is a known place."""
+        route = []
+        for _ in _DEPTH:
+            if frame is None or (place := self.places.get(address := id(frame.f_code) + frame.f_lasti)) is None:
+                break
+            route.append(address)
+            if place.role >= LOOP:
+                return route
+            frame = frame.f_back
+        return []
 
     def note(self, origin: Origin, frame: FrameType | None, loop: object, in_loop: bool) -> int:
         """Set the origin's lines, from `frame` outward. Returns the role of the outermost frame that was read.
@@ -79,7 +115,7 @@ class Sites:
         elif place.role == USER and any(own.holds(file) for own in self._own):
             place.alone = (place,)
         if len(self.places) > _MOST_PLACES:
-            self.places.clear()
+            self._forget()
         if not file.startswith("<") or place.role != USER:  # `exec` may run it in several modules
             self.places[id(place.code) + place.offset] = place
         return place

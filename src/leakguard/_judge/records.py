@@ -15,6 +15,8 @@ from leakguard._judge.sweeps import Judge
 from leakguard._model import Leak, Record
 from leakguard._patterns import fits
 
+_BLANK = Leak(kind="", function="")
+
 
 def start(watch: Watch) -> Session:
     return open_watch(watch, Judge)
@@ -62,7 +64,7 @@ def leaks_of(findings: Iterable[Finding], worker: str | None = None) -> list[Lea
 
 def _leak_of(owner: Owner, fields: dict[str, Any], worker: str | None) -> Leak:
     allowed = any(fits(pattern, fields["function"]) for pattern in owner.allow)
-    return Leak(**fields, **owner_fields(owner), worker=worker, after_failure=owner.lead.failed, allowed=allowed)
+    return _BLANK._but(**fields, **owner_fields(owner), worker=worker, after_failure=owner.lead.failed, allowed=allowed)
 
 
 def record_of(watch: Watch, worker: str | None = None) -> Record:

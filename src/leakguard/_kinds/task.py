@@ -14,7 +14,7 @@ from leakguard._kinds._coroutines import describe_coroutine
 from leakguard._kinds._trio import TrioTasks
 from leakguard._runtime import names, stuck, tasks, tracers
 from leakguard._runtime.patches import Function
-from leakguard._runtime.places import PLUMBING, USER, role_of, variables
+from leakguard._runtime.places import USER, role_of, variables
 from leakguard._runtime.real import get_ident, getframe, running_loop
 
 # To prove a task stuck costs more than all the rest of its leak.
@@ -61,9 +61,9 @@ class Tasks(Kind[Origin]):
     def _make_note(self, hook: tasks.Hook) -> Function:
         """The hot path. It is `Origins.trace` and `Table.add`, inlined for a task that is started in a task."""
         session, table, origins = self.session, self.table, self.session.origins
-        patches, known, places, sites = session.patches, table.origins, origins.sites.places, origins.sites
+        patches, known, routes, sites = session.patches, table.origins, origins.sites.routes, origins.sites
         depth, on_death, enrol = hook
-        relays, loop_thread, current_task, runner = tasks.RELAYS, tasks.loop_thread, tasks.current_task, tasks.CALLBACK
+        relays, loop_thread, current_task = tasks.RELAYS, tasks.loop_thread, tasks.current_task
         latest: Any = lambda: None  # noqa: E731 - then the origin of the last task to start another
 
         stranger = Origin.without_site(self, None)
@@ -92,12 +92,13 @@ class Tasks(Kind[Origin]):
                     frame = frame.f_back if id(frame.f_code) in relays else getframe(depth)
                 except ValueError:
                     frame = getframe(0)
-                place = places.get(id(frame.f_code) + frame.f_lasti)
-                while place is not None and place.role == PLUMBING and (frame := frame.f_back):
-                    place = places.get(id(frame.f_code) + frame.f_lasti)
+                lines = routes.get(id(frame.f_code) + frame.f_lasti)
+                outer = frame
+                while type(lines) is dict and (outer := outer.f_back):
+                    lines = lines.get(id(outer.f_code) + outer.f_lasti)
                 if (
-                    place is not None
-                    and place.role == USER
+                    outer
+                    and (lines or (lines is None and loop is not None and (lines := sites.learn_route(frame, loop))))
                     and loop is not None
                     and not (origins.blocks_open or origins.acting)
                     and (creator := current_task(loop)) is not None
@@ -106,12 +107,8 @@ class Tasks(Kind[Origin]):
                 ):
                     latest = parent
                     origin.owners = origins.ambient if owners is None else owners
-                    origin.parent = parent.serial
-                    if (outer := frame.f_back) is None or outer.f_code is runner:
-                        origin.lines = place.alone or (place,)
-                    else:
-                        sites.note(origin, frame, loop, True)
-                    if not place.alone:
+                    origin.parent, origin.lines = parent.serial, lines
+                    if not lines[0].alone:
                         origin.inherit(parent)
                 else:
                     self._trace(task, loop, origin)

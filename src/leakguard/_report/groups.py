@@ -73,6 +73,8 @@ class Group(NamedTuple):
 
     def _distinct(self, field: str) -> list[Any]:
         """The field's values that are not empty, in order."""
+        if len(self.leaks) == 1:
+            return [value] if (value := getattr(self.leaks[0], field)) else []
         runs = itertools.groupby(map(attrgetter(field), self.leaks))
         return list(dict.fromkeys(filter(None, map(itemgetter(0), runs))))
 

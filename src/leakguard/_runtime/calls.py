@@ -129,7 +129,7 @@ class Watcher:
             self._heard(is_closed(callee))
         return None
 
-    def _tracer(self) -> Callable[..., object]:
+    def _tracer(self) -> Callable[..., Any]:
         """Python 3.11 tells a profiler only of calls to plain built-ins.
 
         So each instruction of users' code is traced too, and a call that passes with no event is looked up by its

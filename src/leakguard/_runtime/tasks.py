@@ -163,7 +163,7 @@ def unfinished_on(loop: Any) -> list[Task[Any]]:
     if sys.version_info >= (3, 14):
         return list(all_tasks(loop))
     tasks = filter(None, map(operator.call, _INTERNALS[_REGISTRY].data.copy()))
-    return [task for task in tasks if getattr(task, "_loop", loop) is loop and not task.done()]
+    return [task for task in tasks if task.get_loop() is loop and not task.done()]
 
 
 def is_pending(task: Task[Any]) -> bool:
