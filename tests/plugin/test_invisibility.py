@@ -1,5 +1,9 @@
 """Tests cannot tell that leakguard is on, and nothing happens when it is off."""
 
+import sys
+
+import pytest
+
 
 def test_installed_but_off(project):
     project.write("pytest.ini", "[pytest]\nasyncio_mode = auto\nleakguard_scope = test\n")
@@ -146,3 +150,14 @@ def test_it_works_without_the_calls_that_only_posix_has(project):
     """)
     result = project.python("windows.py", *project.pytest_arguments())
     assert ([leak["function"] for leak in result.leaks], result.report["run"]["faults"]) == (["sleep"], [])
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="reading an object's `__dict__` no longer slows it")
+def test_a_loop_keeps_its_fast_attributes(project):
+    """Once an object's `__dict__` is read, its attributes move there, and each use of them is slower."""
+    project.tests("""
+        async def test_it():
+            await asyncio.create_task(asyncio.sleep(0))
+            assert not [part for part in gc.get_referents(asyncio.get_running_loop()) if type(part) is dict and part]
+    """)
+    assert project.run().status == 0

@@ -81,7 +81,8 @@ class Tasks(Kind[Origin]):
             if not patches.active:
                 return
             try:
-                if loop_thread is None or getattr(loop := task.get_loop(), loop_thread, None) != get_ident():
+                thread = get_ident()
+                if loop_thread is None or getattr(loop := task.get_loop(), loop_thread, None) != thread:
                     loop = running_loop()
                 if loop is None and id(getattr(task.get_coro(), "cr_code", None)) in tasks.SHUTDOWN_STEPS:
                     known.pop(id(task), None)
@@ -94,16 +95,16 @@ class Tasks(Kind[Origin]):
                     frame = getframe(0)
                 lines = routes.get(id(frame.f_code) + frame.f_lasti)
                 outer = frame
-                while type(lines) is dict and (outer := outer.f_back):
+                while type(lines) is dict and (outer := outer.f_back) is not None:
                     lines = lines.get(id(outer.f_code) + outer.f_lasti)
                 if (
-                    outer
-                    and (lines or (lines is None and loop is not None and (lines := sites.learn_route(frame, loop))))
+                    outer is not None
                     and loop is not None
+                    and (lines or (lines is None and (lines := sites.learn_route(frame, loop))))
                     and not (origins.blocks_open or origins.acting)
                     and (creator := current_task(loop)) is not None
                     and ((parent := latest)() is creator or (parent := table.of(creator) or older()) is not None)
-                    and ((owners := parent.owners) is not None or get_ident() == origins.main)
+                    and ((owners := parent.owners) is not None or thread == origins.main)
                 ):
                     latest = parent
                     origin.owners = origins.ambient if owners is None else owners

@@ -107,7 +107,7 @@ def run(loop: Loop, *, once: bool = False) -> bool:
 
 def _queue(loop: Any) -> "collections.deque[Any] | None":
     if isinstance(loop, BaseEventLoop):
-        return vars(loop).get("_ready")
+        return getattr(loop, "_ready", None)
     # uvloop shows its queue and its handles only to the collector.
     held = gc.get_referents(loop) if is_compiled(loop) else ()
     return next((each for each in held if type(each) is collections.deque), None)
@@ -152,7 +152,7 @@ def idle_for(loop: Any) -> float:
 
 def waits_only_for_timers(loop: Any) -> bool:
     """It watches no descriptor but its self-pipe."""
-    return isinstance(loop, BaseSelectorEventLoop) and len(vars(loop)["_selector"].get_map()) == 1
+    return names.is_a(loop, BaseSelectorEventLoop) and len(loop._selector.get_map()) == 1
 
 
 def _compiled_idle_for(loop: Any) -> float:

@@ -76,7 +76,7 @@ def _is_giving_up(future: Any) -> bool:
 def _handles_of(loop: Any) -> list[Any] | None:
     """Timers first, since they move to the ready queue."""
     if names.is_a(loop, BaseEventLoop):
-        return [*vars(loop)["_scheduled"], *vars(loop)["_ready"]]
+        return [*loop._scheduled, *loop._ready]
     if any(cls.__module__ in ("uvloop", "winloop") for cls in type(loop).__mro__):  # it shows them to the collector
         held = gc.get_referents(loop)
         handles = [each for kind in (set, collections.deque) for part in held if type(part) is kind for each in [*part]]

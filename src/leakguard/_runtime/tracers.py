@@ -34,8 +34,14 @@ def entries(loop: Any = None) -> list[FunctionType]:
         owner = getattr(sys.modules.get(module), "__dict__", {}).get(cls)
         found.append(vars(owner).get(name) if names.is_a(owner, type) else None)
     if names.is_a(loop, asyncio.AbstractEventLoop):
-        found += getattr(loop, "__dict__", {}).get("create_task"), _factory_of(loop)
+        found += _replacement_on(loop), _factory_of(loop)
     return [layer for each in found for layer in _layers(each) if not layer.__module__.startswith("leakguard.")]
+
+
+def _replacement_on(loop: Any) -> object:
+    """A `create_task` set on this one loop. To look in its `__dict__` would slow it for good before Python 3.13."""
+    method = loop.create_task
+    return None if type(method) is MethodType and method.__func__ is type(loop).create_task else method
 
 
 def _factory_of(loop: Any) -> object:

@@ -127,7 +127,7 @@ def address(thing: Any, end: str) -> str | None:
 
 def on_loop(loop: Any) -> list[Any]:
     """The transports that it knows of, accepted ones included."""
-    held = gc.get_referents(loop) if loops.is_compiled(loop) else [vars(loop).get("_transports")]
+    held = gc.get_referents(loop) if loops.is_compiled(loop) else [getattr(loop, "_transports", None)]
     registry = next((each for each in held if type(each) is weakref.WeakValueDictionary), None)
     return [each for ref in registry.valuerefs() if (each := ref()) is not None] if registry else []
 
@@ -138,9 +138,10 @@ def accepted_by(server: object, loop: object) -> Iterator[Any]:
 
 def next_timer_in(loop: Any) -> float:
     """Seconds until its next timer. 0 if it does not show."""
+    timers: list[Any] | None
     if loops.is_compiled(loop):
         timers = [each for held in gc.get_referents(loop) if type(held) is set for each in held]
-    elif (timers := vars(loop).get("_scheduled")) is None:
+    elif (timers := getattr(loop, "_scheduled", None)) is None:
         return 0
     times = [each.when() for each in timers if type(each).__name__ == "TimerHandle" and not each.cancelled()]
     return float(min(times, default=math.inf) - loop.time())
