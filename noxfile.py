@@ -26,6 +26,7 @@ OLDEST = [
     "tomlkit==0.11.6",
 ]
 PYTEST = ["pytest", "-p", "leakguard", "--leakguard-strict", "-n", "auto"]
+CONDA_FORGE = ["--override-channels", "-c", "conda-forge"]
 SHARED = Path("../shared")
 SCENARIOS = SHARED / "scenarios/check.py"
 CACHE_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}  # the tests start Python hundreds of times
@@ -45,7 +46,7 @@ def environment(session: nox.Session, version: str, *requirements: str) -> Path:
     """Make a fresh virtual environment, and return its `bin`."""
     if find_python(version) is None and shutil.which("micromamba"):
         packages = [f"python={version.removesuffix('t')}", *(["python-freethreading"] if "t" in version else [])]
-        session.run("micromamba", "create", "-qy", "-p", f"./.nox/python{version}", "-c", "conda-forge", *packages)
+        session.run("micromamba", "create", "-qy", "-p", f"./.nox/python{version}", *CONDA_FORGE, *packages)
     python = find_python(version) or session.error(f"Python {version} is not installed, and nor is micromamba")
     folder = Path(".nox", "".join(char for char in session.name if char.isalnum())).absolute()
     session.run(python, "-m", "venv", "--clear", str(folder))
@@ -117,8 +118,8 @@ def clients(session: nox.Session) -> None:
         folder = Path(name)
         if user:
             shutil.chown(folder, user)
-        channel = ["--override-channels", "-c", "conda-forge"]
-        session.run("micromamba", "create", "-qy", "-p", f"{folder}/servers", *channel, "postgresql", "redis-server")
+        servers = ["postgresql", "redis-server"]
+        session.run("micromamba", "create", "-qy", "-p", f"{folder}/servers", *CONDA_FORGE, *servers)
         programs, data, options = folder / "servers/bin", folder / "data", {"user": user, "cwd": folder}
         initdb = [programs / "initdb", "--no-sync", "--no-locale", "--auth=trust", "--username=postgres", data]
         subprocess.run(initdb, stdout=subprocess.DEVNULL, check=True, **options)
