@@ -104,6 +104,59 @@ def test_a_late_collection_blames_the_test_that_made_it(project):
         assert "test_innocent" not in result.marked("error")
 
 
+@pytest.mark.skipif(FREE_THREADED, reason="its collector has no young objects to look among")
+def test_a_busy_test_is_looked_at_less_and_blamed_as_well(project):
+    project.tests("""
+        import sys
+        from leakguard._runtime import coroutines
+
+        async def save():
+            pass
+
+        def churn():
+            for _ in range(sys.getallocatedblocks() // 5000):
+                lists = [[] for _ in range(10_000)]
+
+        def in_a_cycle():
+            cycle = [save()]
+            cycle.append(cycle)
+            return cycle
+
+        def test_stores_early():
+            kept.append(save())
+
+        def test_collects():
+            churn()
+            looks, unstarted = [], coroutines.unstarted
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(coroutines, "unstarted", lambda young: looks.append(young) or unstarted(young=young))
+                cycle = in_a_cycle()
+                churn()
+            assert not looks
+            del cycle
+            gc.collect()
+
+        def test_leaves_garbage():
+            churn()
+            cycle = in_a_cycle()
+            churn()
+
+        def test_stores():
+            churn()
+            kept.append(save())
+            churn()
+
+        def test_innocent():
+            churn()
+            kept.clear()
+            gc.collect()
+    """)
+    result = project.run(ON)
+    assert result.marked("failure") == []
+    names = ("collects", "leaves_garbage", "stores", "stores_early")
+    assert result.blamed == [(f"test_{name}", "save") for name in names]
+
+
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
 @pytest.mark.parametrize("debug", [False, True])
 def test_the_line_that_forgot(loop, debug):

@@ -3,9 +3,13 @@
 No hook sees a coroutine made. One that is dropped at once is blamed on whoever is running. One that lives on is noted
 among the collector's youngest objects, whenever the blame changes hands and before each collection. Without the GIL
 there are no such objects, so what a collection finds is blamed on the blocks around it and on no test.
+
+In a busy test those looks soon add up to more than the whole heap. From then on they are deferred: one look at all
+objects, when the blame next changes hands, finds the same coroutines.
 """
 
 import gc
+import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -20,6 +24,7 @@ from leakguard._runtime.places import USER, Place, role_of
 from leakguard._runtime.real import FREE_THREADED, get_ident, getframe, running_loop
 
 _SLACK = 4096  # notes that gather before the stale ones are dropped
+_SMALL_HEAP = 100_000  # objects
 # A coroutine's `cr_origin`, whose id stands for it; who answers for it; and for a mock's, the lines that called.
 _Note = tuple[object, Owners, tuple[Place, ...]]
 
@@ -34,6 +39,8 @@ class Unawaited(Kind[Origin]):
     def install(self) -> None:
         self._notes: dict[int, _Note] = {}
         self._limit = _SLACK
+        self._looked_at, self._heap = 0, _SMALL_HEAP  # numbers of objects; the first since the blame changed hands
+        self._is_deferring = False
         self._is_between_tests = False
         self._tracked: int | None = None  # the thread in which we turned tracking on
         self._collecting: int | None = None  # the thread that is collecting garbage
@@ -55,7 +62,7 @@ class Unawaited(Kind[Origin]):
             gc.callbacks.append(self._around_collection)
         if self._tracked is None and coroutines.track():
             self._tracked = get_ident()
-        self._note_young(with_blocks(self.session.origins.ambient))
+        self._catch_up(with_blocks(self.session.origins.ambient))
         if FREE_THREADED and not watch.whole_run:
             gc.collect()
 
@@ -63,7 +70,7 @@ class Unawaited(Kind[Origin]):
         if self.census is None or self.session.wanting(self.name):
             return
         self.census = self.after_test = None
-        self._notes = {}
+        self._notes, self._is_deferring = {}, False
         if self._around_collection in gc.callbacks:
             gc.callbacks.remove(self._around_collection)
         if self._tracked == get_ident():
@@ -72,20 +79,34 @@ class Unawaited(Kind[Origin]):
 
     def _around_collection(self, phase: str, info: object) -> None:
         self._collecting = get_ident() if phase == "start" else None
-        if phase == "start" and self._is_on:
+        if phase == "start" and self._is_on and not (self._is_deferring or FREE_THREADED):
             with self.session.contain:
-                self._note_young(self.session.origins.answering())
+                self._looked_at += gc.get_count()[0]
+                self._note(self.session.origins.answering(), young=True)
+                # A block shares its time with other tasks, so only frequent looks tell its coroutines from theirs.
+                if self._looked_at > self._heap and not self.session.origins.blocks_open:
+                    self._consider_deferring()
+
+    def _consider_deferring(self) -> None:
+        self._heap = max(sys.getallocatedblocks(), _SMALL_HEAP)
+        if self._looked_at > self._heap:
+            self._note((), young=False)  # any that still lack a note are older than the watch
+            self._is_deferring = True
 
     def _handing_over(self, owners: Owners) -> None:
         is_between_tests, self._is_between_tests = self._is_between_tests, False
-        if not is_between_tests:  # only pytest has run since the last look
-            self._note_young(owners)
+        if self._is_deferring or not is_between_tests:  # between tests, only pytest has run since the last look
+            self._catch_up(owners)
 
-    def _note_young(self, owners: Owners) -> None:
+    def _catch_up(self, owners: Owners) -> None:
+        self._note(owners, young=not self._is_deferring)
+        self._looked_at, self._is_deferring = 0, False
+
+    def _note(self, owners: Owners, *, young: bool) -> None:
         if len(notes := self._notes) > self._limit:
             self._notes = notes = coroutines.in_use(notes)
             self._limit = 2 * len(notes) + _SLACK
-        for made_at in () if FREE_THREADED else filter(None, coroutines.unstarted(young=True)):
+        for made_at in () if FREE_THREADED else filter(None, coroutines.unstarted(young=young)):
             notes.setdefault(id(made_at), (made_at, owners, ()))
 
     def _note_mock(self, made_at: object) -> None:
@@ -143,6 +164,8 @@ class Unawaited(Kind[Origin]):
             owners, lines = origins.answering(), self._lines_from(frame)
         elif note is not None:
             _, owners, lines = note
+        elif self._is_deferring and made_at:
+            owners, lines = origins.answering(), ()
         else:  # with the GIL, it would have a note if it were newer than the watch
             owners, lines = BLOCKS.get() if FREE_THREADED else (), ()
         origin, details = Origin.without_site(self, owners), Details(names.of_coroutine(coroutine))
