@@ -44,7 +44,7 @@ def draft(leaks: list[Leak], passing: Iterable[Passing]) -> Entry:
     matchers = {key: _SURROGATES.sub("*", value) for key, value in subject._asdict().items() if value is not None}
     sites = sorted({_describe(site) for site in {run[0].origin or run[0].created_by for run in alike(leaks)} if site})
     verb = (leaks[0]._info.start or "started").split()[0].capitalize()
-    reason = f"{verb} outside the project's code."
+    reason = f"{verb} by the test runner, or by code that left no line."
     if sites:
         reason = f"{verb} by {', '.join(sites[:2])}{' and others' if sites[2:] else ''}."
     if any(map(subject.covers, passing)):

@@ -56,6 +56,12 @@ def test_a_baseline_excuses_no_new_offender_with_the_same_function(project):
     assert [entry["kind"] for entry in entries(project)] == ["unawaited"]
 
 
+def test_a_block_in_the_test_itself_is_not_put_down_to_outside_code(project):
+    project.tests("import time\nasync def test_it(): time.sleep(0.15)")
+    assert project.run(*KINDS, "--leakguard-baseline").status == 0
+    assert entries(project)[0]["reason"].startswith("Started by the test runner")
+
+
 def test_shards_merge_into_every_format(project):
     write_suite(project, OLD)
     for name, files in {"a": ["test_exception.py"], "b": ["test_unawaited.py", "test_blocking.py"]}.items():
