@@ -21,6 +21,7 @@ OLDEST = [
     "pytest==8.0.0",
     "pytest-asyncio==0.23.5",
     "anyio==4.0.0",
+    "trio==0.22.2",  # that anyio cannot use a recent one's threads
     "filelock==3.12.2",
     "psutil==5.9.4",
     "tomlkit==0.11.6",
@@ -73,7 +74,9 @@ def tests(session: nox.Session, version: str) -> None:
 def oldest(session: nox.Session) -> None:
     """With the oldest Python and the floor of every dependency."""
     tools = environment(session, PYTHONS[0], "-e", ".[test,neighbours]", *OLDEST)
-    session.run(str(tools / "python"), "-m", *PYTEST, *session.posargs, env=CACHE_BYTECODE)
+    # That pytest-asyncio leaves an open loop behind after each test, which the next `asyncio.run` drops.
+    unclosed = ["-W", "ignore:unclosed:ResourceWarning"]
+    session.run(str(tools / "python"), "-m", *PYTEST, *unclosed, *session.posargs, env=CACHE_BYTECODE)
 
 
 @nox.session(python=False)

@@ -57,7 +57,7 @@ def test_a_baseline_excuses_no_new_offender_with_the_same_function(project):
 
 
 def test_a_block_in_the_test_itself_is_not_put_down_to_outside_code(project):
-    project.tests("import time\nasync def test_it(): time.sleep(0.15)")
+    project.tests("def resize(): time.sleep(0.15)\nasync def test_it(): resize()")
     assert project.run(*KINDS, "--leakguard-baseline").status == 0
     assert entries(project)[0]["reason"].startswith("Started by the test runner")
 

@@ -74,7 +74,7 @@ def test_the_projects_installed_distribution_is_own_code(installed):
     installed.write("venv/site-packages/my_lib-1.dist-info/METADATA", "Name: my-lib\nVersion: 1\n")
     installed.write("venv/site-packages/my_lib-1.dist-info/RECORD", "lib.py,,\n")
     installed.tests("import lib\nasync def test_it():\n    kept.append(lib.Client())\n    await kept[0].connect()")
-    (leak,) = installed.run().leaks
+    (leak,) = installed.run(env={"PYTHONPATH": "venv/site-packages"}).leaks
     assert (leak["origin"]["function"], leak["likely_fix"]) == ("lib.Client._greet", "lib.Client.close")
 
 
