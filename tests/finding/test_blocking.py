@@ -18,6 +18,7 @@ import pytest
 
 import leakguard
 from leakguard._kinds._holds import measure
+from leakguard._runtime.real import FREE_THREADED
 from leakguard._runtime.steps import LongStep
 from leakguard._runtime.watchdog import Reading, Sample
 
@@ -121,6 +122,27 @@ def test_own_code_that_holds_the_loop_fails_its_test(project):
     assert (leak["kind"], leak["function"], leak["seconds"] > 0.3) == ("blocking", "app.log_in", True)
     assert leak["stack"][-1] == {"function": "app.hash_password", "file": "app.py", "line": 5}
     assert found["test_fixture"]["fixture"] == "account"
+
+
+@pytest.mark.skipif(FREE_THREADED, reason="it has no switch interval to shorten")
+def test_the_first_look_gets_its_turn_and_the_programs_threads_switch_as_before(project):
+    project.tests("""
+        real = getattr(sys.getswitchinterval, "__wrapped__", sys.getswitchinterval)
+
+        async def test_alone():
+            for _ in range(1000):  # a thread that started earlier in the run delays it by one look
+                if real() < 0.005:
+                    break
+                await asyncio.sleep(0.01)
+            assert real() < sys.getswitchinterval() == 0.005
+
+        def test_in_a_thread():
+            (thread := threading.Thread(target=lambda: kept.append(real()))).start()
+            thread.join()
+            assert kept == [0.005]
+    """)
+    result = project.run(ON)
+    assert (result.status, result.marked("failure")) == (0, [])
 
 
 def test_what_is_no_block(project):

@@ -58,7 +58,7 @@ class Steps:
         self._patches, self._report = patches, report
         self._local, self._least = _Local(), math.inf
         self._callers = {_Timed.__call__.__code__, tasks.CALLBACK}
-        self.watchdog = Watchdog(self._callers, patches.fault)
+        self.watchdog = Watchdog(self._callers, patches)
         self.watchdog.unseen.add(Steps._end.__code__)
         _watchdogs.add(self.watchdog)
         patches.wrap(asyncio.Handle, "_run", self._time_handles)

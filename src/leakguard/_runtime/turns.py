@@ -3,26 +3,47 @@
 A thread must hand over the interpreter only when another has waited for a whole switch interval. Work that lets go of
 it for an instant now and then, to log a line or read a file, starts that wait anew, and has it back before a waiter
 on another core has woken. So the watchdog could be passed over for seconds.
+
+A short switch interval ends that. But it also interleaves the program's own threads more finely, so beside those it is
+used only once a step has been seen to be long and busy.
 """
 
+import _thread
 import math
 import sys
+import threading
 
 from leakguard._runtime import meters
+from leakguard._runtime.patches import Function, Patches
 
 _HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)
-_USUAL, _SHORT = 0.005, 0.00025  # switch intervals
+_get_interval, _set_interval = sys.getswitchinterval, sys.setswitchinterval
+_count_threads = _thread._count  # without the main one
+_USUAL, _SHORT = 0.005, 1e-6 * 251  # switch intervals; the second is one that no program sets
 _SPARE_WAITS = 3
 _SLOWEST_WAKING = 4  # in switch intervals, on a busy machine
 
 
 class Turns:
-    """Only the watchdog's thread uses it."""
+    """Its public methods are for the watchdog's thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, patches: Patches) -> None:
         self._core: int | None = None
         self._waits = 0
-        self._shortened: tuple[float, float] | None = None  # the switch interval before, and since
+        self._before = _USUAL  # the program's own switch interval, while ours is set
+        self._is_thread_starting = False  # it is not counted until it runs
+        patches.before(threading.Thread, "start", self._thread_starts)
+        patches.wrap(sys, "getswitchinterval", self._as_it_was)
+
+    def _thread_starts(self, thread: object) -> None:
+        self._is_thread_starting = True
+        self._restore()
+
+    def _as_it_was(self, original: Function) -> Function:
+        def getswitchinterval() -> object:
+            return self._before if (interval := original()) == _SHORT else interval
+
+        return getswitchinterval
 
     def ask(self, core: int | None, urgently: bool) -> None:
         """Wait on the core where the loop was last seen, which wins a first turn. That may move the loop's thread."""
@@ -31,11 +52,12 @@ class Turns:
         if core is not None and core != self._core:
             self._core = core
             meters.move_to(core)
-        if not urgently:
+        is_alone, self._is_thread_starting = _count_threads() == 1 and not self._is_thread_starting, False
+        if not (urgently or is_alone):
             self._restore()
-        elif self._shortened is None and (before := sys.getswitchinterval()) > _SHORT:
-            sys.setswitchinterval(_SHORT)
-            self._shortened = before, sys.getswitchinterval()
+        elif (before := _get_interval()) > _SHORT:
+            self._before = before
+            _set_interval(_SHORT + 1e-7)
 
     def account_for(self, elapsed: float) -> tuple[float, bool]:
         """For how long since its last turn this thread can have been waiting, and whether it was passed over.
@@ -45,7 +67,7 @@ class Turns:
         """
         if (total := meters.waits()) is None:
             return math.inf, False
-        waits, self._waits, interval = total - self._waits, total, sys.getswitchinterval()
+        waits, self._waits, interval = total - self._waits, total, _get_interval()
         passed_over = _HAS_GIL() and waits > elapsed / interval + _SPARE_WAITS
         return waits * max(interval, _USUAL) * _SLOWEST_WAKING, passed_over
 
@@ -54,7 +76,5 @@ class Turns:
         self._core, self._waits = None, 0
 
     def _restore(self) -> None:
-        if self._shortened is not None:
-            (before, since), self._shortened = self._shortened, None
-            if sys.getswitchinterval() == since:
-                sys.setswitchinterval(before + 1e-7)  # it is rounded down to microseconds
+        if _get_interval() == _SHORT:
+            _set_interval(self._before + 1e-7)  # it is rounded down to microseconds

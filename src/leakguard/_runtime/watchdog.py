@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from leakguard._runtime import meters
 from leakguard._runtime.meters import Clock
+from leakguard._runtime.patches import Patches
 from leakguard._runtime.places import module_of
 from leakguard._runtime.real import OWN_THREADS, Real, off_loop
 from leakguard._runtime.stacks import of_other_threads
@@ -79,14 +80,14 @@ class Lane:
 
 
 class Watchdog:
-    def __init__(self, callers: set[CodeType], fault: Callable[[Exception], None]) -> None:
+    def __init__(self, callers: set[CodeType], patches: Patches) -> None:
         """`callers` is the code that calls a step, or runs a uvloop."""
         self.tick = 0.01
         self.lanes: dict[int, Lane] = {}
         self.looked_at = 0.0  # while its thread runs
-        self._callers, self._fault = callers, fault
+        self._callers, self._fault = callers, patches.fault
         self.unseen = {Watchdog.note_collection.__code__}  # left off a stack, with all that it calls
-        self._turns = Turns()
+        self._turns = Turns(patches)
         self._guard = _thread.RLock()
         self._asleep: _thread.LockType | None = None  # releasing it ends the thread
         self._ident = 0
@@ -149,6 +150,7 @@ class Watchdog:
             try:
                 OWN_THREADS[_thread.get_ident()] = _thread.get_native_id()
                 self._own_cpu, self.looked_at = meters.cpu_meter(), Clock.now()
+                self._turns.ask(None, False)
             finally:
                 started.release()
             if hasattr(_signal, "pthread_sigmask"):  # a signal that the program blocks must stay pending
