@@ -60,7 +60,8 @@ class Frame:
     @property
     def _short_file(self) -> str:
         """A library's file without the path to this machine's environment."""
-        return re.sub(r"^.*[/\\](?=(?:site|dist)-packages[/\\])", "", self.file)
+        file = self.file
+        return re.sub(r"^.*[/\\](?=(?:site|dist)-packages[/\\])", "", file) if "-packages" in file else file
 
     @property
     def _in_project(self) -> bool:
@@ -107,7 +108,7 @@ class Leak:
     seconds: float | None = None
     shard: str | None = None
 
-    def _but(self, **changes: object) -> "Leak":
+    def _but(self, changes: dict[str, object]) -> "Leak":
         """Like `dataclasses.replace`, and many times faster. Leaks come in crowds."""
         leak = object.__new__(Leak)
         object.__setattr__(leak, "__dict__", self.__dict__ | changes)
@@ -122,8 +123,13 @@ class Leak:
     def _place(self) -> Frame | None:
         """Where it is, raised or blocked: the innermost frame in the project, or else that of `top_function`."""
         # What lies further in is the standard library's, which may be installed inside the project too.
-        outwards = list(itertools.dropwhile(lambda frame: frame.function != self.top_function, reversed(self.stack)))
-        return next((frame for frame in outwards if frame._in_project), outwards[0] if outwards else None)
+        top = None
+        for frame in reversed(self.stack):
+            if top is None and frame.function == self.top_function:
+                top = frame
+            if top is not None and frame._in_project:
+                return frame
+        return top
 
     @property
     def _creator(self) -> str | None:

@@ -5,7 +5,7 @@ from asyncio import BaseEventLoop, all_tasks  # bound now, since tests mock the 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from leakguard._core.ledger import Owner, next_serial
+from leakguard._core.ledger import Origin, Owner, next_serial
 from leakguard._runtime import loops, stacks
 from leakguard._runtime.loops import Loop, is_idle
 from leakguard._runtime.patches import Function
@@ -141,11 +141,10 @@ class Loops:
             __tracebackhide__ = True
             if (known := self._open.get(id(loop))) is not None:
                 known.swept = True
-                if not (pending := unfinished_on(loop)) and known.since > self._session.newest:
+                if known.since > self._session.newest and not unfinished_on(loop):
                     return  # which is all that the original would do
-                if known.since and self._patches.active and any(map(self._bypassed_hooks, pending)):
+                if known.since and self._patches.active and self._has_unseen_task(loop):
                     self._patches.blind("tasks, since one was made without passing the hook on their start")
-                del pending
             self._sweep(loop, lambda: original(loop))
 
         return cancel_all_tasks
@@ -158,9 +157,10 @@ class Loops:
         else:
             cancel_all()
 
-    def _bypassed_hooks(self, task: Any) -> bool:
-        unseen = self._session.origins.tasks.of(task) is None
-        return unseen and id(getattr(task.get_coro(), "cr_code", None)) not in SHUTDOWN_STEPS
+    def _has_unseen_task(self, loop: Loop) -> bool:
+        noted = self._session.origins.tasks
+        unseen = [task for task in unfinished_on(loop, unless_enrolled_as=Origin) if noted.of(task) is None]
+        return any(id(getattr(task.get_coro(), "cr_code", None)) not in SHUTDOWN_STEPS for task in unseen)
 
     def _guard_aiohttp(self, original: Function) -> Function:
         """`aiohttp.web.run_app` has a sweep of its own. Older versions stop the app itself with the same function."""

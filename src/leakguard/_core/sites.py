@@ -40,6 +40,7 @@ class Sites:
         # By the address of the instruction, which is unique since the place holds its code.
         self.places: dict[int, Place] = {}
         # A tree of the stacks that have been read, by those addresses from the innermost out. Its leaves are lines.
+        # An address is dear to work out, so a branch also has the latest code at each offset, with where it leads.
         self.routes: dict[int, Any] = {}
         self._route_steps = 0
         self._own: list[OwnCode] = []
@@ -61,21 +62,22 @@ class Sites:
         lines = () if origin.wrappers else origin.lines
         if route := self._route(frame):
             branch = self.routes
-            for address in route[:-1]:
-                branch = branch.setdefault(address, {})
-            branch[route[-1]] = lines
+            for place in route:
+                onward = branch.setdefault(id(place.code) + place.offset, lines if place.role >= LOOP else {})
+                branch[place.offset] = place.code, onward
+                branch = onward
             self._route_steps += len(route)
             if self._route_steps > _MOST_PLACES:
                 self._forget()
         return lines
 
-    def _route(self, frame: FrameType | None) -> list[int]:
-        """The addresses from `frame` out to the loop. Empty unless each is a known place."""
+    def _route(self, frame: FrameType | None) -> list[Place]:
+        """The places from `frame` out to the loop. Empty unless each is known."""
         route = []
         for _ in _DEPTH:
-            if frame is None or (place := self.places.get(address := id(frame.f_code) + frame.f_lasti)) is None:
+            if frame is None or (place := self.places.get(id(frame.f_code) + frame.f_lasti)) is None:
                 break
-            route.append(address)
+            route.append(place)
             if place.role >= LOOP:
                 return route
             frame = frame.f_back

@@ -67,7 +67,7 @@ def decide(record: Record, entries: Sequence[Entry], today: datetime.date, rules
         index, exempt = tally.count(leak)
         exempt = exempt and not (rules.probe and index is not None)
         if index != leak.exemption or exempt != leak.exempt:
-            leaks[position] = leak._but(exemption=index, exempt=exempt)
+            leaks[position] = leak._but({"exemption": index, "exempt": exempt})
     coverage = Coverage(record)
     standings = []
     for index, (entry, matched, peak) in enumerate(zip(entries, tally.users.matched, tally.users.peak, strict=True)):

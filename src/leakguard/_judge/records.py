@@ -1,6 +1,7 @@
 """Opens a watch, and freezes what it found."""
 
 import collections
+import functools
 import itertools
 import operator
 import posixpath
@@ -38,11 +39,16 @@ def judge_the_rest(session: Session, nobody: Owner, when: str) -> None:
         waiting.judge(trial)
 
 
+@functools.lru_cache(maxsize=256)
+def _package_of(test_file: str) -> str:
+    return posixpath.dirname(test_file) or "."
+
+
 def owner_fields(owner: Owner) -> dict[str, Any]:
     return {
         "test": owner.test,
         "test_file": owner.test_file,
-        "package": owner.test_file and (posixpath.dirname(owner.test_file) or "."),
+        "package": owner.test_file and _package_of(owner.test_file),
         "fixture": owner.fixture,
         "shared": owner.shared,
     }
@@ -58,13 +64,14 @@ def leaks_of(findings: Iterable[Finding], worker: str | None = None) -> list[Lea
         if (like := crowds.get(id(each.fields))) is None:
             like = crowds[id(each.fields)] = _leak_of(each.owner, each.fields, worker)
         sequence, parent = next(counters[like.test]), functions.get(each.parent)
-        leaks.append(like._but(name=each.name, sequence=sequence, parent=parent, errored=each.errored))
+        leaks.append(like._but({"name": each.name, "sequence": sequence, "parent": parent, "errored": each.errored}))
     return leaks
 
 
 def _leak_of(owner: Owner, fields: dict[str, Any], worker: str | None) -> Leak:
     allowed = any(fits(pattern, fields["function"]) for pattern in owner.allow)
-    return _BLANK._but(**fields, **owner_fields(owner), worker=worker, after_failure=owner.lead.failed, allowed=allowed)
+    of_the_run = {"worker": worker, "after_failure": owner.lead.failed, "allowed": allowed}
+    return _BLANK._but(fields | owner_fields(owner) | of_the_run)
 
 
 def record_of(watch: Watch, worker: str | None = None) -> Record:

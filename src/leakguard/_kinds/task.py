@@ -16,6 +16,7 @@ from leakguard._runtime import names, stuck, tasks, tracers
 from leakguard._runtime.patches import Function
 from leakguard._runtime.places import USER, role_of, variables
 from leakguard._runtime.real import get_ident, getframe, running_loop
+from leakguard._runtime.tasks import CREATE_TASK, LOOP_THREAD, RELAYS, current_task
 
 # To prove a task stuck costs more than all the rest of its leak.
 _MOST_PROOFS = 100  # tasks in one verdict
@@ -34,6 +35,8 @@ class Tasks(Kind[Origin]):
         super().__init__(session)
         self.table = session.origins.tasks
         self._proofs: collections.Counter[object] = collections.Counter()
+        self._stranger = Origin.without_site(self, None)
+        self._stranger.serial = 0
 
     def install(self) -> None:
         patches, loops = self.session.patches, self.session.loops
@@ -61,17 +64,10 @@ class Tasks(Kind[Origin]):
     def _make_note(self, hook: tasks.Hook) -> Function:
         """The hot path. It is `Origins.trace` and `Table.add`, inlined for a task that is started in a task."""
         session, table, origins = self.session, self.table, self.session.origins
-        patches, known, routes, sites = session.patches, table.origins, origins.sites.routes, origins.sites
+        patches, known, routes = session.patches, table.origins, origins.sites.routes
         depth, on_death, enrol = hook
-        relays, loop_thread, current_task = tasks.RELAYS, tasks.loop_thread, tasks.current_task
+        beyond = depth + 1
         latest: Any = lambda: None  # noqa: E731 - then the origin of the last task to start another
-
-        stranger = Origin.without_site(self, None)
-        stranger.serial = 0
-
-        def older() -> Origin | None:
-            """Stands for a task that predates the session, where no test could be blamed through its context."""
-            return None if origins.ambient else stranger
 
         def note(task: Any, coroutine: object = None) -> None:
             nonlocal latest
@@ -82,39 +78,48 @@ class Tasks(Kind[Origin]):
                 return
             try:
                 thread = get_ident()
-                if loop_thread is None or getattr(loop := task.get_loop(), loop_thread, None) != thread:
+                if LOOP_THREAD is None or getattr(loop := task.get_loop(), LOOP_THREAD, None) != thread:
                     loop = running_loop()
-                if loop is None and id(getattr(task.get_coro(), "cr_code", None)) in tasks.SHUTDOWN_STEPS:
-                    known.pop(id(task), None)
-                    return
-                # Each frame that we look at costs as much as all our notes, so skip the loop's `create_task`.
-                try:
-                    frame: Any = getframe(depth + 1)
-                    frame = frame.f_back if id(frame.f_code) in relays else getframe(depth)
-                except ValueError:
-                    frame = getframe(0)
-                lines = routes.get(id(frame.f_code) + frame.f_lasti)
-                outer = frame
-                while type(lines) is dict and (outer := outer.f_back) is not None:
-                    lines = lines.get(id(outer.f_code) + outer.f_lasti)
+                    if loop is None and id(getattr(task.get_coro(), "cr_code", None)) in tasks.SHUTDOWN_STEPS:
+                        known.pop(id(task), None)
+                        return
+                lines: Any = None
                 if (
-                    outer is not None
-                    and loop is not None
-                    and (lines or (lines is None and (lines := sites.learn_route(frame, loop))))
+                    loop is not None
                     and not (origins.blocks_open or origins.acting)
                     and (creator := current_task(loop)) is not None
-                    and ((parent := latest)() is creator or (parent := table.of(creator) or older()) is not None)
+                    and ((parent := latest)() is creator or (parent := self._as_parent(creator)) is not None)
                     and ((owners := parent.owners) is not None or thread == origins.main)
                 ):
-                    latest = parent
-                    origin.owners = origins.ambient if owners is None else owners
+                    # Each frame that we look at costs as much as all our notes, so skip the loop's `create_task`.
+                    try:
+                        frame: Any = getframe(beyond)
+                        code = frame.f_code
+                        frame = frame.f_back if code is CREATE_TASK or id(code) in RELAYS else getframe(depth)
+                    except ValueError:  # a greenlet's stack can be that short
+                        frame = getframe(0)
+                    latest, lines, outer = parent, routes, frame
+                    try:
+                        while True:
+                            code, onward = lines[outer.f_lasti]
+                            lines = onward if code is outer.f_code else lines[id(outer.f_code) + outer.f_lasti]
+                            if type(lines) is tuple:
+                                break
+                            outer = outer.f_back
+                    except (KeyError, AttributeError):  # a new route, or the stack has ended
+                        lines = None
+                    if lines is None:
+                        lines = origins.sites.learn_route(frame, loop)
+                if lines:
+                    origin.owners = owners = origins.ambient if owners is None else owners
                     origin.parent, origin.lines = parent.serial, lines
                     if not lines[0].alone:
                         origin.inherit(parent)
                 else:
                     self._trace(task, loop, origin)
+                    owners = origin.owners
                 origin.serial = serial = next_serial()
-                if origin.owners and serial > session.newest:
+                if owners and serial > session.newest:
                     session.newest = serial
                 if (on_start := table.on_start) is not None:
                     on_start(origin, task, coroutine)
@@ -126,6 +131,10 @@ class Tasks(Kind[Origin]):
                 patches.fault(error)
 
         return note
+
+    def _as_parent(self, task: object) -> Origin | None:
+        """A stand-in serves for one that predates the session, where no test could be blamed through its context."""
+        return self.table.of(task) or (None if self.session.origins.ambient else self._stranger)
 
     def _trace(self, task: Any, running: object, origin: Origin) -> None:
         origins = self.session.origins
@@ -174,7 +183,7 @@ class Tasks(Kind[Origin]):
                 yield task, self.table.of(task) or Origin.without_site(task, ())
 
     def is_caller(self, thing: Any) -> bool:
-        return (loop := running_loop()) is not None and thing is tasks.current_task(loop)
+        return (loop := running_loop()) is not None and thing is current_task(loop)
 
     def is_live(self, origin: Origin, thing: Any) -> bool:
         return tasks.is_pending(thing)

@@ -51,9 +51,9 @@ def error_text(leaks: list[Leak], sources: Mapping[str, str]) -> str:
 
 def fact_lines(facts: Iterable[Fact]) -> Iterator[str]:
     for label, text, source in facts:
-        yield f"  {label:<{_LABEL_WIDTH}}{plain(text)}"
+        yield f"  {label.ljust(_LABEL_WIDTH)}{plain(text)}"
         if source:
-            yield f"  {'':<{_LABEL_WIDTH}}  {plain(source[:200])}"
+            yield f"  {' ' * _LABEL_WIDTH}  {plain(source[:200])}"
 
 
 def _headline(group: Group) -> str:

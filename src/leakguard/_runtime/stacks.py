@@ -19,7 +19,6 @@ from leakguard._runtime.system import source_line
 _STOP_METHODS = ("stop", "aclose", "close", "shutdown")
 _BLOCKING_BUILTINS = {"accept", "acquire", "get", "poll", "read", "readline", "recv", "recv_into", "recvfrom", "select"}
 _BLOCKING_BUILTINS |= {"sleep", "waitpid"}
-_PRIVATE = re.compile(r"<|(?:^|\.)_(?!_aexit__)\w*$|^worker$")
 _PASS_THROUGH = ("wait_for", "__aexit__")  # what they wait in says more, if there is anything
 
 
@@ -65,11 +64,16 @@ def from_entry(frames: list[types.FrameType], function: str) -> list[types.Frame
 def library_call(frames: Sequence[types.FrameType]) -> str | None:
     """The library function that the user's innermost frame is waiting in, under its public name."""
     inner = list(itertools.takewhile(lambda frame: role_of(frame) != USER, reversed(frames)))[::-1]
-    public = [frame for frame in inner if not _PRIVATE.search(frame.f_code.co_qualname)]
+    public = [frame for frame in inner if not _is_private(frame.f_code.co_qualname)]
     if not public:
         return None
     frame = next((frame for frame in public if frame.f_code.co_name not in _PASS_THROUGH), public[0])
     return _public_name(module_of(frame), frame.f_code.co_qualname)
+
+
+def _is_private(qualname: str) -> bool:
+    name = qualname.rpartition(".")[2]
+    return "<" in qualname or qualname == "worker" or (name.startswith("_") and name != "__aexit__")
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import operator
 import sys
 import types
@@ -33,11 +34,12 @@ RELAYS = {  # they only pass a coroutine on to the loop's `create_task`
         asyncio.TaskGroup.create_task,
     )
 }
+CREATE_TASK = getattr(asyncio.tasks.create_task, "__code__", None)  # the usual one of those
 CALLBACK = asyncio.Handle._run.__code__  # the frame just outside a task's own
 current_task: Callable[[Any], Any] = asyncio.current_task
-loop_thread: str | None = None  # the attribute for the thread that runs a loop, where `running_loop` is slower
+LOOP_THREAD: str | None = None  # the attribute for the thread that runs a loop, where `running_loop` is slower
 if sys.version_info < (3, 12):  # there the first is written in Python, and the second makes a system call
-    current_task, loop_thread = _INTERNALS.get("_current_tasks", {}).get, "_thread_id"
+    current_task, LOOP_THREAD = _INTERNALS.get("_current_tasks", {}).get, "_thread_id"
 
 
 class Hook(NamedTuple):
@@ -136,7 +138,8 @@ def hook_gather(patches: Patches, silenced: Callable[[Any], bool]) -> None:
     """`gather` tells its tasks to be destroyed silently. That is undone for each of which `silenced(task)` is true."""
 
     def made(result: None, args: tuple[Any, ...], kwargs: object) -> None:
-        for child in [child for child in args[1] if not getattr(child, "_log_destroy_pending", True)]:
+        logs = map(getattr, args[1], itertools.repeat("_log_destroy_pending"), itertools.repeat(True))
+        for child in itertools.compress(args[1], map(operator.not_, logs)):
             child._log_destroy_pending = silenced(child)
 
     patches.after(_INTERNALS["_GatheringFuture"], "__init__", made)
@@ -158,12 +161,15 @@ def everywhere() -> list[Task[Any]]:
     return [task for ref in registry.copy() if (task := ref())] + list(_INTERNALS.get("_eager_tasks", ()))
 
 
-def unfinished_on(loop: Any) -> list[Task[Any]]:
-    """Like `asyncio.all_tasks` for a loop that is not running, and cheaper for each task of another loop."""
+def unfinished_on(loop: Any, *, unless_enrolled_as: type | None = None) -> list[Task[Any]]:
+    """Like `asyncio.all_tasks` for a loop that is not running, and cheaper for each task of another loop.
+
+    It may leave out those whose weak reference, in `Hook.enrol`, was of the given class.
+    """
     if sys.version_info >= (3, 14):
         return list(all_tasks(loop))
-    tasks = filter(None, map(operator.call, _INTERNALS[_REGISTRY].data.copy()))
-    return [task for task in tasks if task.get_loop() is loop and not task.done()]
+    refs = [ref for ref in _INTERNALS[_REGISTRY].data.copy() if type(ref) is not unless_enrolled_as]
+    return [task for ref in refs if (task := ref()) is not None and task.get_loop() is loop and not task.done()]
 
 
 def is_pending(task: Task[Any]) -> bool:

@@ -182,7 +182,7 @@ class Tracker:
             index, exempt = self._tally.count(leak)
             if not exempt and finding.owner.lead is self._test and not leak.after_failure:
                 finding.errored = True
-                errors.append(leak if index is None else leak._but(exemption=index))
+                errors.append(leak if index is None else leak._but({"exemption": index}))
         if errors:
             report.outcome, report.longrepr = "failed", error_text(errors, self._watch.frames.sources)
 
