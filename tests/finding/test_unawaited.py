@@ -105,6 +105,41 @@ def test_a_late_collection_blames_the_test_that_made_it(project):
 
 
 @pytest.mark.skipif(FREE_THREADED, reason="its collector has no young objects to look among")
+@pytest.mark.parametrize("off", ["gc.disable()", "gc.set_threshold(0)"])
+def test_with_the_collector_off_each_test_is_not_charged_for_all_before_it(project, off):
+    project.tests(f"""
+        {off}
+        finalised = []
+
+        class Cycle:
+            def __del__(self):
+                finalised.append(True)
+
+        async def save():
+            pass
+
+        def test_fills_the_heap():
+            kept.append([[] for _ in range(50_000)])
+            cycle = Cycle()
+            cycle.itself = cycle
+
+        def test_forgets():
+            assert len(gc.get_objects(0)) < 20_000 and not finalised
+            cycle = [save(), [[] for _ in range(50_000)]]
+            cycle.append(cycle)
+
+        def test_freezes():
+            gc.freeze()
+            kept.append([[] for _ in range(50_000)])
+
+        def test_that_it_is_still_frozen():
+            assert gc.get_freeze_count() > 50_000
+    """)
+    result = project.run(ON)
+    assert (result.marked("failure"), result.blamed) == ([], [("test_forgets", "save")])
+
+
+@pytest.mark.skipif(FREE_THREADED, reason="its collector has no young objects to look among")
 def test_a_busy_test_is_looked_at_less_and_blamed_as_well(project):
     project.tests("""
         import sys
@@ -129,7 +164,7 @@ def test_a_busy_test_is_looked_at_less_and_blamed_as_well(project):
             churn()
             looks, unstarted = [], coroutines.unstarted
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(coroutines, "unstarted", lambda young: looks.append(young) or unstarted(young=young))
+                patch.setattr(coroutines, "unstarted", lambda **how: looks.append(how) or unstarted(**how))
                 cycle = in_a_cycle()
                 churn()
             assert not looks

@@ -99,14 +99,14 @@ class Unawaited(Kind[Origin]):
             self._catch_up(owners)
 
     def _catch_up(self, owners: Owners) -> None:
-        self._note(owners, young=not self._is_deferring)
+        self._note(owners, young=not self._is_deferring, promote=coroutines.young_are_piling_up())
         self._looked_at, self._is_deferring = 0, False
 
-    def _note(self, owners: Owners, *, young: bool) -> None:
+    def _note(self, owners: Owners, *, young: bool, promote: bool = False) -> None:
         if len(notes := self._notes) > self._limit:
             self._notes = notes = coroutines.in_use(notes)
             self._limit = 2 * len(notes) + _SLACK
-        for made_at in () if FREE_THREADED else filter(None, coroutines.unstarted(young=young)):
+        for made_at in () if FREE_THREADED else filter(None, coroutines.unstarted(young=young, promote=promote)):
             notes.setdefault(id(made_at), (made_at, owners, ()))
 
     def _note_mock(self, made_at: object) -> None:

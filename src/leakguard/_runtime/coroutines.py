@@ -9,7 +9,7 @@ import operator
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, CoroutineType, FrameType, FunctionType
 from typing import Any, TypeVar
 
@@ -21,6 +21,8 @@ from leakguard._runtime.real import getframe
 
 Note = TypeVar("Note", bound=tuple[object, ...])
 _DEPTH = 1  # each further frame of origin would cost every coroutine more than all our notes on a task
+_MOST_YOUNG = 10_000
+_FROZEN_BY_PYTHON = 1000  # at most; Python 3.12 keeps its immortal objects there. The program's own must stay frozen.
 _probed: list[bool] = []
 _POP_TOP = opcode.opmap["POP_TOP"]
 
@@ -149,21 +151,29 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _instances(cls: type, generation: int | None) -> list[Any]:
+def _instances(cls: type, generation: int | None, then: Sequence[Function] = ()) -> list[Any]:
     everything: list[Any] = []
     matches = itertools.compress(everything, map(operator.is_, map(type, everything), itertools.repeat(cls)))
     fill = map(everything.extend, map(gc.get_objects, [generation]))
     # This is one call, so no other thread runs while we hold every object. One that was growing a tuple would fail.
-    return [*itertools.chain(fill, matches, map(list.clear, [everything]))][1:-1]
+    return [*itertools.chain(fill, matches, map(operator.call, [everything.clear, *then]))][1 : -1 - len(then)]
 
 
-def unstarted(*, young: bool) -> Iterator[Any]:
+def young_are_piling_up() -> bool:
+    """Whether the program has turned the collector off, and we can promote its young objects in its place."""
+    is_off = not (gc.isenabled() and gc.get_threshold()[0])
+    return is_off and gc.get_count()[0] > _MOST_YOUNG and gc.get_freeze_count() < _FROZEN_BY_PYTHON
+
+
+def unstarted(*, young: bool, promote: bool = False) -> Iterator[Any]:
     """The `cr_origin` of each that has yet to start: a tuple of its own, or None. It needs the GIL.
 
     With `young`, only of those made since the last collection. The coroutines themselves are not given, since one may
     be in its finaliser, and a weak reference that is made there is never cleared.
+    With `promote`, no object is young afterwards. Unlike a collection, that runs nobody's finaliser.
     """
-    found: Iterator[Any] = iter(_instances(CoroutineType, 0 if young else None))
+    then = (gc.freeze, gc.unfreeze) if promote else ()
+    found: Iterator[Any] = iter(_instances(CoroutineType, 0 if young else None, then))
     # A recorded warning keeps its coroutine alive, though that has been dropped.
     for is_past_start in (operator.attrgetter("cr_suspended"), operator.attrgetter("cr_running"), gc.is_finalized):
         found = itertools.filterfalse(is_past_start, found)
