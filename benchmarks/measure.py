@@ -54,6 +54,6 @@ class Case:
         return Sample(wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss, self.tool.found(log))
 
     def count_instructions(self) -> int:
-        command = ["valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null", *self._command]
+        command = ["valgrind", "--tool=cachegrind", "--cache-sim=no", "--cachegrind-out-file=/dev/null", *self._command]
         done = subprocess.run(command, cwd=self._folder, env=ENVIRONMENT, capture_output=True, text=True, check=False)
-        return int(re.findall(r"Collected : (\d+)", done.stderr)[-1])
+        return int(re.findall(r"I +refs: +([\d,]+)", done.stderr)[-1].replace(",", ""))

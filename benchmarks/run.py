@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--limit", type=float, default=20, help="seconds after which a peer is cut off")
     parser.add_argument("--no-peers", action="store_true")
-    parser.add_argument("--instructions", action="store_true", help="count with callgrind instead of timing")
+    parser.add_argument("--instructions", action="store_true", help="count with valgrind instead of timing")
     options = parser.parse_args()
     with_peers = options.group == "usual" and not (options.no_peers or options.instructions)
     pythons = {tool: tool.install() for tool in [PLAIN, LEAKGUARD, *(PEERS if with_peers else ())]}
