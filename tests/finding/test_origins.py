@@ -105,6 +105,46 @@ def test_the_inlined_path_for_tasks_agrees_with_the_general_one(project, library
     assert [leak["created_by"]["line"] - leaks[1]["created_by"]["line"] for leak in leaks[:5]] == [-5, 0, 1, 2, 3]
 
 
+def test_functions_that_start_tasks_at_the_same_offset_keep_their_own_lines(project):
+    project.tests("""
+        def first():
+            kept.append(asyncio.create_task(asyncio.sleep(60)))
+
+        def second():
+            kept.append(asyncio.create_task(asyncio.sleep(60)))
+
+        async def test_it():
+            for start in [first, second] * 3:
+                start()
+    """)
+    assert [leak["created_by"]["function"] for leak in project.run().leaks] == ["test_it.first", "test_it.second"] * 3
+
+
+def test_the_same_leak_in_several_tests_has_each_ones_blame_and_class(project):
+    """A crowd is described once for the whole run."""
+    project.tests("""
+        class Service:
+            def start(self):
+                kept.append(asyncio.create_task(self.run()))
+
+            async def run(self):
+                await asyncio.sleep(60)
+
+            def stop(self): ...
+
+        @pytest.mark.parametrize("name", "AAB")
+        async def test_it(name):
+            type(name, (Service,), {})().start()
+            await asyncio.sleep(0)
+            gc.collect()
+    """)
+    assert [(leak["test"][-3:-1], leak["likely_fix"]) for leak in project.run().leaks] == [
+        ("A0", "test_it.A.stop"),
+        ("A1", "test_it.A.stop"),
+        ("[B", "test_it.B.stop"),
+    ]
+
+
 SENTRY = """
     import sentry_sdk
     from sentry_sdk.integrations import asyncio as a, stdlib as s, threading as t

@@ -13,12 +13,13 @@ _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")  # only Python 3.11 
 _OWN_CALLERS = 3
 
 
-@contextlib.contextmanager
-def in_bulk(count: int) -> Iterator[None]:
+def in_bulk(count: int) -> contextlib.AbstractContextManager[None]:
     """Around work on so many leaks. Their records are no garbage, but would set off collections of the whole heap."""
-    if count < 1000 or not gc.isenabled():
-        yield
-        return
+    return _without_collector() if count >= 1000 and gc.isenabled() else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
     gc.disable()
     try:
         yield

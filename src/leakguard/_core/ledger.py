@@ -40,6 +40,7 @@ class Watch:
         self.open = True
         self.interrupted = False  # by Ctrl-C, so the run is ending and no grace is long
         self.findings: list[Finding] = []
+        self.described: dict[object, dict[str, Any]] = {}  # leaks come in crowds, and each crowd is described once
         self.stragglers: dict[int, Passing] = {}  # by serial
         self.passing: set[Passing] = set()
         self.raised: set[Raised] = set()
@@ -147,7 +148,7 @@ class Origin(weakref.ref[Any]):
             self.owners = () if is_only else tuple([owner for owner in owners if owner.watch is not watch])
 
 
-@dataclasses.dataclass(slots=True, eq=False)
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
 class Finding:
     """A leak whose blamed test may not have finished yet. Those that differ only in `name` may share `fields`."""
 

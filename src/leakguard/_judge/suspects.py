@@ -55,14 +55,14 @@ class Trial(NamedTuple):
         return found
 
     def _list(self, since: int) -> list[Suspect]:
-        found = []
+        found, loop = [], self.loop
         for kind in self.session.kinds:
-            if self.loop is not None and not (kind.on_loops and kind.table.origins):
+            if loop is not None and not (kind.on_loops and kind.table.origins):
                 continue
             for origin in kind.since(since):
                 if not (owners := origin.owners) or (thing := origin()) is None:
                     continue
-                if self.loop is not None and kind.loop_of(origin, thing) is not self.loop:
+                if loop is not None and kind.loop_of(origin, thing) is not loop:
                     continue
                 for owner in owners:
                     watch = owner.watch
@@ -76,13 +76,12 @@ class Trial(NamedTuple):
         diagnoses: dict[int, dict[str, Any]] = {}
         for kind in {suspect.kind for suspect in suspects}:
             diagnoses |= kind.diagnose([suspect.thing for suspect in suspects if suspect.kind is kind])
-        described: dict[object, dict[str, Any]] = {}  # leaks come in crowds, and each crowd is described once
         with self.session.convicting, findings.in_bulk(len(suspects)):
             for kind, origin, thing, owner in suspects:
                 if owner not in (origin.owners or ()):
                     continue
-                likeness = kind.likeness(thing)
-                crowd = likeness and (likeness[0], origin.lines, origin.heritage, owner)
+                likeness, described = kind.likeness(thing), owner.watch.described
+                crowd = likeness and (likeness[0], origin.lines, origin.heritage, owner.function, self.when)
                 if likeness and (fields := described.get(crowd)):
                     name: str | None = likeness[1]
                 elif (details := kind.describe(origin, thing)) is None or not kind.is_live(origin, thing):

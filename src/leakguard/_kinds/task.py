@@ -214,7 +214,9 @@ class Tasks(Kind[Origin]):
         if frame is None or coroutine.__qualname__ != code.co_qualname or role_of(frame) != USER:
             return None  # a wrapper, or plumbing
         owner = variables(frame).get("self") if "self" in code.co_varnames or "self" in code.co_freevars else None
-        marks: tuple[int, ...] = id(type(owner)), thing.cancelling() and tasks.outlived_cancel(thing)
+        # A class is not kept alive, so another may get its id. `Frames` keeps the code.
+        cancelled = thing.cancelling() and tasks.outlived_cancel(thing)
+        marks: tuple[object, ...] = owner is not None and (id(type(owner)), names.class_name(type(owner))), cancelled
         while type(coroutine) is types.CoroutineType and (frame := coroutine.cr_frame) is not None:
             marks += id(frame.f_code), frame.f_lasti
             coroutine = coroutine.cr_await

@@ -79,7 +79,7 @@ class Group(NamedTuple):
         return list(dict.fromkeys(filter(None, map(itemgetter(0), runs))))
 
     def _blames(self, verbose: bool) -> Iterator[Fact]:
-        blames: collections.Counter[str] = collections.Counter()
+        blames: dict[str, int] = collections.defaultdict(int)
         for _, run in itertools.groupby(self.leaks, attrgetter("test", "fixture", "after_failure")):
             leaks = list(run)
             blames[blame_of(leaks[0])] += len(leaks)
@@ -176,6 +176,8 @@ def grouped(leaks: Iterable[Leak]) -> list[Group]:
         leak = run[0]
         place = leak._place if leak._info.at else None
         members.setdefault((leak.kind, leak.function, leak.created_by, leak.origin, place), []).extend(run)
+    if len(members) == 1:
+        return [*map(Group, members.values())]
     ranked = sorted(members.values(), key=lambda each: (_distance(each[0]), -len(each)))
     functions = {each[0].function for each in ranked}
     children: dict[str | None, list[list[Leak]]] = {}

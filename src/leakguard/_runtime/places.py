@@ -3,7 +3,6 @@
 import functools
 import inspect
 import os
-import re
 import sys
 from collections.abc import Mapping
 from types import CodeType, FrameType
@@ -21,8 +20,7 @@ _PLUMBING = {"anyio": "_core", "trio": "_core", "outcome": "_impl", "uvloop": "l
 _PLUMBING |= {"wrapt": "wrappers"}
 _LOOPS = ("asyncio.events", "asyncio.runners", "leakguard._runtime.loops")  # the last stands in for uvloop's frames
 _RUNNERS = ("_pytest", "pluggy", "pytest", "pytest_asyncio")
-_COMPREHENSION = re.compile(r"(?:^|(?:\.<locals>)?\.)<(?:listcomp|setcomp|dictcomp|genexpr)>$")
-_INSIDE_COMPREHENSION = re.compile(r"<(?:listcomp|setcomp|dictcomp|genexpr)>\.")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
 
 class Place:
@@ -90,5 +88,6 @@ def is_installed(file: str) -> bool:
 def spell(module: str, qualname: str) -> str:
     """`module.qualname`, with comprehensions folded away: only some Pythons give them frames."""
     if "comp>" in qualname or "<genexpr>" in qualname:
-        qualname = _COMPREHENSION.sub("", _INSIDE_COMPREHENSION.sub("", qualname)) or "<module>"
+        parts = [part for part in qualname.split(".") if part not in _COMPREHENSIONS]
+        qualname = ".".join(parts).removesuffix(".<locals>") or "<module>"
     return f"{module}.{qualname}"

@@ -2,8 +2,6 @@
 
 import asyncio
 import gc
-import itertools
-import operator
 import sys
 import types
 import weakref
@@ -138,9 +136,12 @@ def hook_gather(patches: Patches, silenced: Callable[[Any], bool]) -> None:
     """`gather` tells its tasks to be destroyed silently. That is undone for each of which `silenced(task)` is true."""
 
     def made(result: None, args: tuple[Any, ...], kwargs: object) -> None:
-        logs = map(getattr, args[1], itertools.repeat("_log_destroy_pending"), itertools.repeat(True))
-        for child in itertools.compress(args[1], map(operator.not_, logs)):
-            child._log_destroy_pending = silenced(child)
+        for child in args[1]:
+            try:
+                if not child._log_destroy_pending:
+                    child._log_destroy_pending = silenced(child)
+            except AttributeError:  # a plain future
+                pass
 
     patches.after(_INTERNALS["_GatheringFuture"], "__init__", made)
 
@@ -168,7 +169,8 @@ def unfinished_on(loop: Any, *, unless_enrolled_as: type | None = None) -> list[
     """
     if sys.version_info >= (3, 14):
         return list(all_tasks(loop))
-    refs = [ref for ref in _INTERNALS[_REGISTRY].data.copy() if type(ref) is not unless_enrolled_as]
+    if {*map(type, refs := _INTERNALS[_REGISTRY].data.copy())} <= {unless_enrolled_as}:
+        return []
     return [task for ref in refs if (task := ref()) is not None and task.get_loop() is loop and not task.done()]
 
 

@@ -6,7 +6,6 @@ from collections.abc import Generator
 import pytest
 
 _LOADED = pytest.StashKey[bool]()
-_OUR_NAME = re.compile(r"leakguard-\d.*")
 _VALUES = [
     ("scope", "SCOPE", "when leaks are judged: session (default), package, module, class or test"),
     ("mode", "MODE", "fail (default), or warn to report leaks and change no outcome"),
@@ -70,7 +69,7 @@ def pytest_report_header(config: pytest.Config) -> Generator[None, list[object],
     for lines in results:
         if isinstance(lines, list) and lines and str(lines[-1]).startswith("plugins: "):
             listed = lines.pop().removeprefix("plugins: ").split(", ")
-            plugins = [name for name in listed if not _OUR_NAME.fullmatch(name)]
+            plugins = [name for name in listed if not re.match(r"leakguard-\d", name)]
             break
     else:
         lines = []
