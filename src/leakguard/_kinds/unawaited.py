@@ -25,6 +25,7 @@ from leakguard._runtime.real import FREE_THREADED, get_ident, getframe, running_
 
 _SLACK = 4096  # notes that gather before the stale ones are dropped
 _SMALL_HEAP = 100_000  # objects
+_COST_OF_A_NOTE = 15  # in objects looked at
 # A coroutine's `cr_origin`, whose id stands for it; who answers for it; and for a mock's, the lines that called.
 _Note = tuple[object, Owners, tuple[Place, ...]]
 
@@ -108,6 +109,7 @@ class Unawaited(Kind[Origin]):
             self._limit = 2 * len(notes) + _SLACK
         for made_at in () if FREE_THREADED else filter(None, coroutines.unstarted(young=young, promote=promote)):
             notes.setdefault(id(made_at), (made_at, owners, ()))
+            self._looked_at += _COST_OF_A_NOTE
 
     def _note_mock(self, made_at: object) -> None:
         if self._is_on:

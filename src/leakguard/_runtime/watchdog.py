@@ -24,6 +24,7 @@ Position = tuple[CodeType, int, str]  # code, offset, module
 Stack = tuple[Position, ...]  # outermost first
 
 LATE = 2.5  # ticks
+_FIRST_LOOK = 1.75  # ticks into a step
 _PATIENCE = 1.0
 
 
@@ -159,13 +160,21 @@ class Watchdog:
                 busy = self._look()
                 latest = max([*self.lanes.values()], key=lambda lane: lane.reading.at, default=None)
                 self._turns.ask(None if latest is None else latest.core, busy)
-                if asleep.acquire(timeout=self.tick):
+                if asleep.acquire(timeout=self._pause()):
                     return
         except Exception as error:
             self._fault(error)
         finally:
             self._turns.reset()
             self.looked_at = 0.0
+
+    def _pause(self) -> float:
+        """Each look interrupts a loop, so while all steps are short the next can wait until one would be long."""
+        now, lanes = Clock.now(), [*self.lanes.values()]
+        if any(lane.in_uvloop or lane.unannounced for lane in lanes):
+            return self.tick
+        age = max((now - began for lane in lanes if (began := lane.began)), default=0.0)
+        return max(_FIRST_LOOK * self.tick - age, self.tick)
 
     def _look(self) -> bool:
         """Returns whether a long step is keeping its thread busy."""
