@@ -21,6 +21,7 @@ class _Real:
     process_time = time.process_time
     clock = getattr(time, "clock_gettime", None)
     clock_of = getattr(time, "pthread_getcpuclockid", None)
+    get_cores = getattr(_system, "sched_getaffinity", None)
     set_cores = getattr(_system, "sched_setaffinity", None)
 
 
@@ -66,11 +67,15 @@ def current_core() -> int | None:
     return int(fields[36]) if fields else None
 
 
-def move_to(core: int) -> None:
-    """Bind this thread to one core."""
+def allowed_cores() -> set[int]:
+    return set() if _Real.get_cores is None else set(_Real.get_cores(0))
+
+
+def move_to(cores: set[int]) -> None:
+    """Bind this thread to these."""
     if _Real.set_cores is not None:
         with contextlib.suppress(OSError):
-            _Real.set_cores(0, [core])
+            _Real.set_cores(0, cores)
 
 
 if sys.platform == "linux":

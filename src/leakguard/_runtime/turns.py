@@ -4,8 +4,9 @@ A thread must hand over the interpreter only when another has waited for a whole
 it for an instant now and then, to log a line or read a file, starts that wait anew, and has it back before a waiter
 on another core has woken. So the watchdog could be passed over for seconds.
 
-A short switch interval ends that. But it also interleaves the program's own threads more finely, so beside those it is
-used only once a step has been seen to be long and busy.
+A short switch interval makes that rare. But it also interleaves the program's own threads more finely, so beside those
+it is used only once a step has been seen to be long and busy. There the watchdog waits on the loop's core instead,
+which often wins a first turn. That is the dearer way: each look drives the loop to another core, with cold caches.
 """
 
 import _thread
@@ -28,7 +29,8 @@ class Turns:
     """Its public methods are for the watchdog's thread."""
 
     def __init__(self, patches: Patches) -> None:
-        self._core: int | None = None
+        self._core: int | None = None  # to which this thread is bound
+        self._cores: set[int] = set()  # those that it had before
         self._waits = 0
         self._before = _USUAL  # the program's own switch interval, while ours is set
         self._is_thread_starting = False  # it is not counted until it runs
@@ -46,13 +48,13 @@ class Turns:
         return getswitchinterval
 
     def ask(self, core: int | None, urgently: bool) -> None:
-        """Wait on the core where the loop was last seen, which wins a first turn. That may move the loop's thread."""
+        """`core` is where the loop was last seen."""
         if not _HAS_GIL():
             return
-        if core is not None and core != self._core:
-            self._core = core
-            meters.move_to(core)
         is_alone, self._is_thread_starting = _count_threads() == 1 and not self._is_thread_starting, False
+        if (core := None if is_alone else core) != self._core:
+            self._cores, self._core = self._cores or meters.allowed_cores(), core
+            meters.move_to(self._cores if core is None else {core})
         if not (urgently or is_alone):
             self._restore()
         elif (before := _get_interval()) > _SHORT:
@@ -73,7 +75,7 @@ class Turns:
 
     def reset(self) -> None:
         self._restore()
-        self._core, self._waits = None, 0
+        self._core, self._cores, self._waits = None, set(), 0
 
     def _restore(self) -> None:
         if _get_interval() == _SHORT:
