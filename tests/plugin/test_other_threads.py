@@ -92,6 +92,52 @@ def test_no_finalizer_can_run_while_the_threads_are_listed(project):
     assert project.run().status == 0
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="later Pythons collect only between instructions")
+@pytest.mark.parametrize(
+    "look",
+    [
+        "leakguard.snapshot()",
+        "monitor.sample()",
+        "time.sleep(0.02)",  # the watchdog is looking
+    ],
+)
+def test_a_collection_does_not_let_a_thread_leave_the_frames_that_are_being_read(project, look):
+    """Python would write to a frame that is gone, and crash."""
+    project.write(
+        "main.py",
+        f"""
+        import asyncio, gc, os, threading, time
+        import leakguard
+
+        def deep(levels):
+            return deep(levels - 1) if levels else time.sleep(0)
+
+        def wide(a=1.5, b=1.5, c=1.5):
+            d = e = f = g = h = i = j = k = 1.5
+            time.sleep(0)
+
+        async def churn():
+            while True:
+                deep(20)
+                wide()
+
+        def let_it_run(phase, info):
+            if threading.get_ident() != thread.ident:
+                time.sleep(0)
+
+        with leakguard.find_leaks(kinds=["blocking"]), leakguard.Monitor(interval=None) as monitor:
+            (thread := threading.Thread(target=asyncio.run, args=[churn()], daemon=True)).start()
+            gc.callbacks.append(let_it_run)
+            for threshold in [*range(1, 25)] * 4:
+                gc.set_threshold(threshold)
+                {look}
+        os._exit(0 if gc.isenabled() else 3)
+        """,
+    )
+    result = project.python("main.py")
+    assert (result.status, result.output) == (0, "")
+
+
 @pytest.mark.parametrize("library", ["asyncio", "uvloop"])
 @pytest.mark.parametrize("then", ["loop.run_until_complete(asyncio.sleep(0))", "loop.close()"])
 def test_a_thread_may_take_a_loop_that_the_grace_is_running(project, library, then):

@@ -2,6 +2,7 @@
 
 import collections
 import graphlib
+import operator
 import types
 from asyncio import Future
 from collections.abc import Hashable, Iterable, Iterator
@@ -14,6 +15,7 @@ from leakguard._kinds._coroutines import describe_coroutine
 from leakguard._kinds._trio import TrioTasks
 from leakguard._runtime import names, stuck, tasks, tracers
 from leakguard._runtime.patches import Function
+from leakguard._runtime.peek import peek
 from leakguard._runtime.places import USER, role_of, variables
 from leakguard._runtime.real import get_ident, getframe, running_loop
 from leakguard._runtime.tasks import CREATE_TASK, LOOP_THREAD, RELAYS, current_task
@@ -21,6 +23,7 @@ from leakguard._runtime.tasks import CREATE_TASK, LOOP_THREAD, RELAYS, current_t
 # To prove a task stuck costs more than all the rest of its leak.
 _MOST_PROOFS = 100  # tasks in one verdict
 _PROOFS_EACH = 5  # verdicts for one function
+_FRAME = operator.attrgetter("cr_frame")
 
 
 def kinds(session: Session) -> list[Kind[Any]]:
@@ -207,20 +210,23 @@ class Tasks(Kind[Origin]):
         return details._replace(waiting_on=details.waiting_on or tasks.awaited_future(thing), more=more)
 
     def likeness(self, thing: Any) -> tuple[Hashable, str] | None:
-        coroutine = thing.get_coro()
-        if type(coroutine) is not types.CoroutineType or type(tasks.waiter_of(thing)) is not Future:
+        chain, awaited = [], thing.get_coro()
+        while type(awaited) is types.CoroutineType:
+            chain.append(awaited)
+            awaited = awaited.cr_await
+        if not chain or type(awaited).__name__ != "FutureIter" or type(tasks.waiter_of(thing)) is not Future:
             return None
-        code, frame = coroutine.cr_code, coroutine.cr_frame
-        if frame is None or coroutine.__qualname__ != code.co_qualname or role_of(frame) != USER:
-            return None  # a wrapper, or plumbing
+        frames = peek(list, map(_FRAME, chain))
+        code, frame = chain[0].cr_code, frames[0]
+        if not all(frames) or chain[0].__qualname__ != code.co_qualname or role_of(frame) != USER:
+            return None  # it has moved on, or is a wrapper, or plumbing
         owner = variables(frame).get("self") if "self" in code.co_varnames or "self" in code.co_freevars else None
         # A class is not kept alive, so another may get its id. `Frames` keeps the code.
         cancelled = thing.cancelling() and tasks.outlived_cancel(thing)
         marks: tuple[object, ...] = owner is not None and (id(type(owner)), names.class_name(type(owner))), cancelled
-        while type(coroutine) is types.CoroutineType and (frame := coroutine.cr_frame) is not None:
+        for frame in frames:
             marks += id(frame.f_code), frame.f_lasti
-            coroutine = coroutine.cr_await
-        return (marks, thing.get_name()) if type(coroutine).__name__ == "FutureIter" else None
+        return marks, thing.get_name()
 
     def diagnose(self, things: list[Any]) -> dict[int, dict[str, Any]]:
         found: dict[int, dict[str, Any]] = {task: {"in_cycle": True} for task in _in_cycles(things)}

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from leakguard._runtime import names
 from leakguard._runtime.expectations import Expectations
 from leakguard._runtime.patches import Function, Patches
+from leakguard._runtime.peek import peek
 from leakguard._runtime.places import Place
 from leakguard._runtime.real import getframe
 
@@ -178,7 +179,7 @@ def unstarted(*, young: bool, promote: bool = False) -> Iterator[Any]:
     for is_past_start in (operator.attrgetter("cr_suspended"), operator.attrgetter("cr_running"), gc.is_finalized):
         found = itertools.filterfalse(is_past_start, found)
     # Python 3.11 can collect while it builds a coroutine. That one has no frame yet, and to read its origin crashes.
-    return map(operator.attrgetter("cr_origin"), filter(operator.attrgetter("cr_frame"), found))
+    return map(operator.attrgetter("cr_origin"), peek(list, filter(operator.attrgetter("cr_frame"), found)))
 
 
 def in_use(notes: dict[int, Note]) -> dict[int, Note]:

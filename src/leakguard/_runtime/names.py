@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextvars import Context
 from typing import Any, NamedTuple
 
+from leakguard._runtime.peek import peek
 from leakguard._runtime.places import USER, module_of, role, spell, variables
 
 # Coroutines that only await another: where, among their variables, the real one is.
@@ -139,7 +140,7 @@ def await_chain(awaitable: object) -> Iterator[Any]:
 
 
 def frame_of(coroutine: object) -> types.FrameType | None:
-    frame: types.FrameType | None = getattr(coroutine, f"{_PREFIXES[type(coroutine)]}_frame")
+    frame: types.FrameType | None = peek(getattr, coroutine, f"{_PREFIXES[type(coroutine)]}_frame")
     return frame
 
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from types import CodeType, FrameType
 from typing import Any
 
+from leakguard._runtime.peek import peek
 from leakguard._runtime.real import FREE_THREADED
 
 USER, PLUMBING, ENTRY, LOOP, RUNNER = range(5)
@@ -59,7 +60,8 @@ def variables(frame: FrameType) -> Mapping[str, Any]:
     """A frame's locals. Without the GIL it can crash to read those of a running frame, so then there are none."""
     if FREE_THREADED and getattr(getattr(frame, "f_generator", None), "cr_running", True):
         return {}
-    return frame.f_locals
+    found: Mapping[str, Any] = peek(getattr, frame, "f_locals")
+    return found
 
 
 def role_of(frame: FrameType) -> int:

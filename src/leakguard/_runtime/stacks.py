@@ -1,17 +1,16 @@
 """Reads where a task or thread is now, and what that says about why it is still there."""
 
 import functools
-import gc
 import itertools
-import operator
 import re
 import sys
 import types
 from _thread import get_ident
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from leakguard._runtime import names
+from leakguard._runtime.peek import outwards, peek
 from leakguard._runtime.places import USER, Place, module_of, role_of, variables
 from leakguard._runtime.real import OWN_THREADS
 from leakguard._runtime.system import source_line
@@ -24,13 +23,7 @@ _PASS_THROUGH = ("wait_for", "__aexit__")  # what they wait in says more, if the
 
 def of_other_threads() -> dict[int, types.FrameType]:
     """The running frame of each, by its ident. Our own would make a cycle, and keep all the rest alive."""
-    if sys.version_info >= (3, 12) or not gc.isenabled():
-        frames = sys._current_frames()
-    else:
-        # Python 3.11 can collect garbage in there while it holds the list of threads, and deadlocks if one starts.
-        # No other thread runs between these three calls.
-        steps: list[Callable[[], Any]] = [gc.disable, sys._current_frames, gc.enable]
-        frames = [*map(operator.call, steps)][1]
+    frames: dict[int, types.FrameType] = peek(sys._current_frames)
     for ident in (get_ident(), *OWN_THREADS):
         frames.pop(ident, None)
     return frames
@@ -38,14 +31,10 @@ def of_other_threads() -> dict[int, types.FrameType]:
 
 def of_thread(ident: int | None) -> list[types.FrameType]:
     """Outermost first."""
-    frames = []
     frame = sys._getframe(1) if ident == get_ident() else of_other_threads().get(ident or 0)
     while frame is not None and ident == get_ident() and module_of(frame).startswith("leakguard._"):
         frame = frame.f_back  # a caller that held its own frame would make a cycle
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames[::-1]
+    return outwards(frame)[::-1]
 
 
 def of_coroutine(coroutine: object) -> list[types.FrameType]:

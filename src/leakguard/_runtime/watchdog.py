@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from leakguard._runtime import meters
 from leakguard._runtime.meters import Clock
 from leakguard._runtime.patches import Patches
+from leakguard._runtime.peek import outwards
 from leakguard._runtime.places import module_of
 from leakguard._runtime.real import OWN_THREADS, Real, off_loop
 from leakguard._runtime.stacks import of_other_threads
@@ -206,14 +207,15 @@ class Watchdog:
         self.looked_at = now
         return busy
 
-    def _inner(self, frame: FrameType | None) -> list[FrameType]:
+    def _inner(self, innermost: FrameType | None) -> list[FrameType]:
         """Those that the loop has called, outermost first."""
         frames: list[FrameType] = []
-        while frame is not None and frame.f_code not in self._callers:
+        for frame in outwards(innermost):
+            if frame.f_code in self._callers:
+                break
             frames.append(frame)
             if frame.f_code in self.unseen:
                 frames.clear()
-            frame = frame.f_back
         return frames[::-1]
 
     @staticmethod
