@@ -11,6 +11,7 @@ import json
 import logging
 import operator
 import os
+import random
 import socket
 import statistics
 import subprocess
@@ -24,6 +25,8 @@ import psutil
 import leakguard
 
 REQUEST = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"
+# Else glibc may or may not map fresh pages for each read's 256 KiB buffer, which costs more than the monitor does.
+STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "4000000", "MALLOC_TRIM_THRESHOLD_": "64000000"}
 
 
 def monitor(on, **settings):
@@ -83,7 +86,7 @@ async def serve(sort):
 
 def cpu(options):
     """The servers take turns of 500 requests, so that all meet the same noise."""
-    ratios, floors = [], []
+    ratios, floors, order = [], [], random.Random(0)
     for _ in range(options.rounds):
         with contextlib.ExitStack() as stack:
             servers = []
@@ -93,8 +96,8 @@ def cpu(options):
                 connections = [stack.enter_context(socket.create_connection(address)) for _ in range(20)]
                 servers.append((psutil.Process(child.pid), connections))
             before = [sum(process.cpu_times()[:2]) for process, _ in servers]
-            for turn in range(options.requests // 500):
-                for _, connections in servers[turn % 3 :] + servers[: turn % 3]:
+            for _ in range(options.requests // 500):
+                for _, connections in order.sample(servers, len(servers)):
                     for _ in range(25):
                         for connection in connections:
                             connection.sendall(REQUEST)
@@ -171,7 +174,7 @@ async def per_live_task(on):
 
 def start(function, *arguments, **options):
     command = [sys.executable, __file__, "--child", function, json.dumps(arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, **options)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | STEADY_MALLOC, **options)
 
 
 def measure(function, *arguments):
