@@ -16,6 +16,9 @@ from leakguard._runtime.real import Real
 
 BaseProcess = multiprocessing.process.BaseProcess
 _Popen = subprocess.Popen
+_ANY_PYTHON = re.compile(r"^python[\d.]*t?$")
+_EXE = re.compile(r"\.exe$", re.IGNORECASE)
+_WORD = re.compile(r'"([^"]*)"(?!\S)|(\S+)')
 
 
 def hook_popen(patches: Patches, launch: Callable[[Function, object, bool], None]) -> None:
@@ -42,10 +45,10 @@ def program(command: object, *, shell: bool = False, windows: bool = sys.platfor
     first = command[0] if isinstance(command, list | tuple) and command else command
     text = os.fsdecode(first) if isinstance(first, str | bytes | os.PathLike) else "<unknown>"
     if shell or (windows and type(command) is str):  # a whole command line
-        words = (quoted or word for quoted, word in re.findall(r'"([^"]*)"(?!\S)|(\S+)', text))
+        words = (quoted or word for quoted, word in _WORD.findall(text))
         text = next((word for word in words if "=" not in word and word != "exec"), "sh").strip("'")
     name = (text.replace("\\", "/") if windows else text).rpartition("/")[2]
-    return names.Target(re.sub(r"^python[\d.]*t?$", "python", re.sub(r"(?i)\.exe$", "", name)), True)
+    return names.Target(_ANY_PYTHON.sub("python", _EXE.sub("", name)), True)
 
 
 def is_cached_worker(command: object) -> bool:
