@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 from leakguard._runtime import meters
 from leakguard._runtime.meters import Clock
-from leakguard._runtime.patches import Patches
 from leakguard._runtime.peek import outwards
 from leakguard._runtime.places import module_of
 from leakguard._runtime.real import OWN_THREADS, Real, off_loop
@@ -82,14 +81,13 @@ class Lane:
 
 
 class Watchdog:
-    def __init__(self, callers: set[CodeType], patches: Patches) -> None:
+    def __init__(self, callers: set[CodeType], turns: Turns, fault: Callable[[Exception], None]) -> None:
         """`callers` is the code that calls a step, or runs a uvloop."""
         self.tick = 0.01
         self.lanes: dict[int, Lane] = {}
         self.looked_at = 0.0  # while its thread runs
-        self._callers, self._fault = callers, patches.fault
+        self._callers, self._turns, self._fault = callers, turns, fault
         self.unseen = {Watchdog.note_collection.__code__}  # left off a stack, with all that it calls
-        self._turns = Turns(patches)
         self._guard = _thread.RLock()
         self._asleep: _thread.LockType | None = None  # releasing it ends the thread
         self._ident = 0
