@@ -24,10 +24,13 @@ class TrioTasks(Kind[_Spawned]):
         trio.hook(self.session.patches, self._spawned, self._ending)
 
     def _spawned(self, task: Any, is_system: bool) -> None:
+        if trio.is_machinery(task):
+            self.table.add(id(task), _Spawned.without_site(task, None))
+            return
         origin = self.session.origins.trace(_Spawned, task, parent=self.table.of(trio.current_task()))
         if is_system and trio.is_users_call(getframe(1)):
             origin.is_system, origin.named = True, names.of_coroutine(task.coro)._replace(bound_to=None)
-        elif is_system or trio.is_machinery(task):
+        elif is_system:
             origin.owners = None
         self.table.add(id(task), origin)
 

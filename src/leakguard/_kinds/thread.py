@@ -86,11 +86,10 @@ class Threads(Kind[Started]):
     def _place_cache_workers(self, owners: Owners) -> None:
         """A cached worker serves many tests, so it is put down to the one that left it busy."""
         for key, origin in self._cache_workers.copy().items():  # other threads add to it meanwhile
-            thread = origin()
-            if thread is None or (threads.ident_of(thread) is not None and not threads.is_running(thread)):
-                self._cache_workers.pop(key, None)
-            elif not threads.is_busy_cache_worker(thread, origin.named.function):
+            if (thread := origin()) is not None and not threads.is_busy_cache_worker(thread, origin.named.function):
                 origin.owners = None
+            elif thread is None or (threads.ident_of(thread) is not None and not threads.is_running(thread)):
+                self._cache_workers.pop(key, None)
             elif origin.owners is None:
                 origin.owners, origin.serial = _without_bystanders(owners, thread), next_serial()
                 self.table.add(id(thread), origin)
