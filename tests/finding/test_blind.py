@@ -86,6 +86,20 @@ def test_a_bypassed_hook_is_named(project, bypass, named):
     assert (result.status, named in " ".join(result.output.split()), ALL_CLEAR in result.output) == (4, True, False)
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="the hook point is another")
+def test_a_task_that_passed_no_hook_is_noticed_though_the_hook_is_back(project):
+    project.tests("""
+        registry = next(v for k, v in vars(asyncio.tasks).items() if k in ("_all_tasks", "_scheduled_tasks"))
+
+        async def test_it():
+            with pytest.MonkeyPatch.context() as patch:
+                patch.delitem(vars(registry), "add")
+                kept.append(asyncio.create_task(asyncio.sleep(60)))
+    """)
+    result = project.run()
+    assert (result.status, "without passing the hook" in " ".join(result.output.split())) == (4, True)
+
+
 def test_a_block_leaves_a_stragglers_exception_for_asyncio_to_log(project):
     project.tests("""
         import leakguard

@@ -5,12 +5,12 @@ from asyncio import BaseEventLoop, all_tasks  # bound now, since tests mock the 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from leakguard._core.ledger import Origin, Owner, next_serial
+from leakguard._core.ledger import Owner, next_serial
 from leakguard._runtime import loops, stacks
 from leakguard._runtime.loops import Loop, is_idle
 from leakguard._runtime.patches import Function
 from leakguard._runtime.real import RLock, get_ident, getframe
-from leakguard._runtime.tasks import SHUTDOWN_STEPS, unfinished_on
+from leakguard._runtime.tasks import SHUTDOWN_STEPS, hook_runners_list, unfinished_on
 
 if TYPE_CHECKING:
     from leakguard._core.session import Session
@@ -38,6 +38,7 @@ class Loops:
         patches = self._patches
         self.each_class(lambda cls: patches.before(cls, "__init__", self._made))
         loops.hook_asyncio(patches, self._take, self._closing, self._guard_runner)
+        hook_runners_list(patches, self._look_for_unseen)
         loops.hook_aiohttp(patches, self._guard_aiohttp)
         loops.hook_tornado(patches, self._sweep)
         for name in loops.COMPILED:
@@ -143,8 +144,6 @@ class Loops:
                 known.swept = True
                 if known.since > self._session.newest and not unfinished_on(loop):
                     return  # which is all that the original would do
-                if known.since and self._patches.active and self._has_unseen_task(loop):
-                    self._patches.blind("tasks, since one was made without passing the hook on their start")
             self._sweep(loop, lambda: original(loop))
 
         return cancel_all_tasks
@@ -157,10 +156,13 @@ class Loops:
         else:
             cancel_all()
 
-    def _has_unseen_task(self, loop: Loop) -> bool:
-        noted = self._session.origins.tasks
-        unseen = [task for task in unfinished_on(loop, unless_enrolled_as=Origin) if noted.of(task) is None]
-        return any(id(getattr(task.get_coro(), "cr_code", None)) not in SHUTDOWN_STEPS for task in unseen)
+    def _look_for_unseen(self, tasks: set[Any], args: object, kwargs: object) -> None:
+        """Among those that a runner is about to cancel."""
+        for task in tasks:
+            if self._session.origins.tasks.of(task) is None:
+                known, code = self._known(task.get_loop()), getattr(task.get_coro(), "cr_code", None)
+                if known is not None and known.swept and known.since and id(code) not in SHUTDOWN_STEPS:
+                    self._patches.blind("tasks, since one was made without passing the hook on their start")
 
     def _guard_aiohttp(self, original: Function) -> Function:
         """`aiohttp.web.run_app` has a sweep of its own. Older versions stop the app itself with the same function."""

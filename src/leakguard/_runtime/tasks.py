@@ -150,6 +150,11 @@ def hook_all_tasks(patches: Patches, asked: Function) -> None:
     patches.after(asyncio, "all_tasks", asked)
 
 
+def hook_runners_list(patches: Patches, listed: Function) -> None:
+    """The name under which `asyncio.Runner` asks for the tasks that it will cancel."""
+    patches.after(asyncio.tasks, "all_tasks", listed)
+
+
 def silence(task: Any) -> None:
     task._log_destroy_pending = False
 
@@ -162,15 +167,11 @@ def everywhere() -> list[Task[Any]]:
     return [task for ref in registry.copy() if (task := ref())] + list(_INTERNALS.get("_eager_tasks", ()))
 
 
-def unfinished_on(loop: Any, *, unless_enrolled_as: type | None = None) -> list[Task[Any]]:
-    """Like `asyncio.all_tasks` for a loop that is not running, and cheaper for each task of another loop.
-
-    It may leave out those whose weak reference, in `Hook.enrol`, was of the given class.
-    """
+def unfinished_on(loop: Any) -> list[Task[Any]]:
+    """Like `asyncio.all_tasks` for a loop that is not running, and cheaper for each task of another loop."""
     if sys.version_info >= (3, 14):
         return list(all_tasks(loop))
-    if {*map(type, refs := _INTERNALS[_REGISTRY].data.copy())} <= {unless_enrolled_as}:
-        return []
+    refs = _INTERNALS[_REGISTRY].data.copy()
     return [task for ref in refs if (task := ref()) is not None and task.get_loop() is loop and not task.done()]
 
 
