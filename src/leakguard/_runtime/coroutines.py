@@ -9,7 +9,7 @@ import operator
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType, CoroutineType, FrameType, FunctionType
 from typing import Any, TypeVar
 
@@ -166,7 +166,7 @@ def young_are_piling_up() -> bool:
     return is_off and gc.get_count()[0] > _MOST_YOUNG and gc.get_freeze_count() < _FROZEN_BY_PYTHON
 
 
-def unstarted(*, young: bool, promote: bool = False) -> Iterator[Any]:
+def unstarted(*, young: bool, promote: bool = False) -> Iterable[Any]:
     """The `cr_origin` of each that has yet to start: a tuple of its own, or None. It needs the GIL.
 
     With `young`, only of those made since the last collection. The coroutines themselves are not given, since one may
@@ -174,7 +174,9 @@ def unstarted(*, young: bool, promote: bool = False) -> Iterator[Any]:
     With `promote`, no object is young afterwards. Unlike a collection, that runs nobody's finaliser.
     """
     then = (gc.freeze, gc.unfreeze) if promote else ()
-    found: Iterator[Any] = iter(_instances(CoroutineType, 0 if young else None, then))
+    found: Iterable[Any] = _instances(CoroutineType, 0 if young else None, then)
+    if not found:
+        return ()
     # A recorded warning keeps its coroutine alive, though that has been dropped.
     for is_past_start in (operator.attrgetter("cr_suspended"), operator.attrgetter("cr_running"), gc.is_finalized):
         found = itertools.filterfalse(is_past_start, found)

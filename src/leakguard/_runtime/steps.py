@@ -18,7 +18,7 @@ from leakguard._runtime.meters import Clock
 from leakguard._runtime.patches import Function, Patches
 from leakguard._runtime.places import Place
 from leakguard._runtime.real import getframe, running_loop
-from leakguard._runtime.turns import Turns
+from leakguard._runtime.turns import Turns, is_alone
 from leakguard._runtime.watchdog import Lane, Reading, Sample, Step, Watchdog, is_ours, position_of
 
 _EXCUSED = ("importlib._bootstrap", "_frozen_importlib", "bdb", "pdb", "pydevd", "_pydevd_bundle", "debugpy")
@@ -172,7 +172,9 @@ class Steps:
             with self._patches:
                 self._end_unannounced(lane)
                 self.watchdog.start()
-                lane.core, lane.queued = meters.current_core(), meters.time_queued()
+                if lane.core is None or not is_alone():
+                    lane.core = meters.current_core()
+                lane.queued = meters.time_queued()
                 lane.reading = self.watchdog.read(lane)
                 lane.due = lane.reading.at + self.watchdog.tick
         return Clock.now()

@@ -25,6 +25,11 @@ _SPARE_WAITS = 3
 _SLOWEST_WAKING = 4  # in switch intervals, on a busy machine
 
 
+def is_alone() -> bool:
+    """Whether the program has no thread but its main one. The watchdog must be running."""
+    return _count_threads() == 1
+
+
 class Turns:
     """Its public methods are for the watchdog's thread."""
 
@@ -51,11 +56,11 @@ class Turns:
         """`core` is where the loop was last seen."""
         if not _HAS_GIL():
             return
-        is_alone, self._is_thread_starting = _count_threads() == 1 and not self._is_thread_starting, False
-        if (core := None if is_alone else core) != self._core:
+        alone, self._is_thread_starting = is_alone() and not self._is_thread_starting, False
+        if (core := None if alone else core) != self._core:
             self._cores, self._core = self._cores or meters.allowed_cores(), core
             meters.move_to(self._cores if core is None else {core})
-        if not (urgently or is_alone):
+        if not (urgently or alone):
             self._restore()
         elif (before := _get_interval()) > _SHORT:
             self._before = before
