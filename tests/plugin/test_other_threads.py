@@ -1,8 +1,11 @@
 """The user's threads run on while leakguard looks. Each test forces one bad interleaving."""
 
 import sys
+import threading
 
 import pytest
+
+from leakguard._runtime import stacks
 
 AT_EVERY_STEP = """
     def at_every_step(function, action):
@@ -136,6 +139,12 @@ def test_a_collection_does_not_let_a_thread_leave_the_frames_that_are_being_read
     )
     result = project.python("main.py")
     assert (result.status, result.output) == (0, "")
+
+
+def test_a_thread_that_has_just_ended_has_no_frames():
+    (thread := threading.Thread(target=int)).start()
+    thread.join()
+    assert stacks.of_thread(thread.ident) == []
 
 
 @pytest.mark.parametrize("library", ["asyncio", "uvloop"])

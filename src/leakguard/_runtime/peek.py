@@ -34,6 +34,8 @@ peek: Callable[..., Any] = operator.call if sys.version_info >= (3, 12) else _wi
 
 def outwards(frame: FrameType | None) -> list[FrameType]:
     """It and its callers."""
+    if frame is None:
+        return []
     callers = itertools.accumulate(itertools.repeat("f_back"), getattr, initial=frame)
     frames: list[FrameType] = peek(list, itertools.takewhile(bool, callers))
     return frames
