@@ -22,6 +22,7 @@ CRASH = """
                 await asyncio.sleep(0)
 """
 LOOPS = ["asyncio", "uvloop"]
+eager = pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="it is new in Python 3.12")
 
 
 def runner(loop):
@@ -276,11 +277,74 @@ def test_a_tracers_task_factory_does_not_change_the_function():
     assert [leak.function for leak in found_by(asyncio.run, main)] == [f"{__name__}.crash"]
 
 
-@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="it is new in Python 3.12")
-def test_an_eager_task_that_ends_at_once():
-    async def main():
-        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
-        asyncio.create_task(crash(KeyError()))
+@eager
+@pytest.mark.parametrize("cls", ["Task", "_PyTask"])
+@pytest.mark.parametrize("fate", ["dropped", "kept", "retrieved"])
+def test_an_eager_task_that_ends_at_once(cls, fate):
+    kept = []
 
-    (leak,) = found_by(asyncio.run, main)
-    assert (leak.function, leak.created_by.function.rpartition(".")[2]) == (f"{__name__}.crash", "main")
+    async def main():
+        asyncio.get_running_loop().set_task_factory(asyncio.create_eager_task_factory(getattr(asyncio.tasks, cls)))
+        kept.append(asyncio.create_task(crash(KeyError())))
+        if fate == "retrieved":
+            kept[0].exception()
+        elif fate == "dropped":
+            kept.clear()
+
+    found = [(leak.function, leak.created_by.function.rpartition(".")[2]) for leak in found_by(asyncio.run, main)]
+    assert found == ([] if fate == "retrieved" else [(f"{__name__}.crash", "main")])
+
+
+@eager
+def test_an_eager_task_fails_the_test_that_started_it_once_whenever_it_is_collected(project):
+    project.tests(
+        CRASH
+        + """
+        import gc
+        kept = []
+
+        def start():
+            cycle = [asyncio.Task(crash(), loop=asyncio.get_running_loop(), eager_start=True)]
+            cycle.append(cycle)
+            return cycle
+
+        async def test_collects_its_own():
+            start()
+            gc.collect()
+
+        async def test_keeps():
+            kept.append(start())
+
+        async def test_collects_anothers():
+            kept.clear()
+            gc.collect()
+    """
+    )
+    blamed = [leak["test"] for leak in project.run(ON).leaks]
+    assert blamed == ["test_it.py::test_collects_its_own", "test_it.py::test_keeps"]
+
+
+def test_the_tasks_written_in_python_that_nest_asyncio_makes(project):
+    pytest.importorskip("nest_asyncio")
+    project.tests(
+        CRASH
+        + """
+        import nest_asyncio
+        kept = []
+
+        async def test_nests():
+            nest_asyncio.apply()
+            with pytest.raises(KeyError):
+                asyncio.run(crash())
+
+        async def test_drops():
+            asyncio.create_task(crash())
+            await turn()
+
+        async def test_keeps():
+            kept.append(asyncio.create_task(crash()))
+            await turn()
+    """
+    )
+    found = [(leak["test"], leak["function"]) for leak in project.run(ON).leaks]
+    assert found == [("test_it.py::test_drops", "test_it.crash"), ("test_it.py::test_keeps", "test_it.crash")]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from leakguard._core.ledger import Origin
-from leakguard._runtime import loops, names, tracers
+from leakguard._runtime import loops, names, tasks, tracers
 from leakguard._runtime.places import RUNNER, USER, Place
 
 _UNKNOWN = names.Target("<callback>", True)
@@ -13,7 +13,7 @@ _UNKNOWN = names.Target("<callback>", True)
 
 def of_task(task: Any, origin: Origin | None, stack: Sequence[Place]) -> tuple[names.Target, Sequence[Place]]:
     """Its function, and the stack from there inwards. A runner's own task is named after the test that it runs."""
-    if task.get_coro() is None or (origin is not None and origin.owners is None):
+    if tasks.coroutine_of(task) is None or (origin is not None and origin.owners is None):
         return of_callback(None, (), stack)
     present = [*(place.code for place in (origin.wrappers if origin else ())), *tracers.installed(task.get_loop())]
 

@@ -14,7 +14,7 @@ from leakguard._core.ledger import Origin, Owner, Table
 from leakguard._core.session import Session
 from leakguard._kinds import _entries
 from leakguard._model import Raised
-from leakguard._runtime import failures, names
+from leakguard._runtime import failures, names, tasks
 from leakguard._runtime.failures import Failure
 
 
@@ -27,12 +27,22 @@ class Exceptions(Kind[Origin]):
 
     def install(self) -> None:
         self._tasks = self.session.origins.tasks
-        self._gathers: Table[Origin] = Table(self.session)
+        self._others: Table[Origin] = Table(self.session)  # what `gather` returns, and eager tasks that failed at once
         self._on_closed_loops: list[Origin] = []  # a teardown may still read them
         self.after_test = self._judge_closed_loops
         patches = self.session.patches
-        failures.hook_gather(patches, lambda made: self._gathers.add(id(made), Origin.without_site(made, ())))
+        failures.hook_gather(patches, lambda made: self._others.add(id(made), Origin.without_site(made, ())))
+        tasks.hook_eager_failures(patches, self._failed_at_once)
         self.session.loops.each_class(lambda cls: failures.hook_handler(patches, cls, self._logged))
+
+    def _failed_at_once(self, task: Any) -> None:
+        self._others.add(id(task), self.session.origins.trace(Origin, task, task_loop=task.get_loop()))
+
+    def _origin_of(self, task: Any) -> Origin | None:
+        """The collector clears the weak reference before it destroys a task, so only the id is left to go by."""
+        noted = [table.origins.get(id(task)) for table in (self._tasks, self._others)]
+        possible = [origin for origin in noted if origin is not None and origin() in (None, task)]
+        return max(possible, key=lambda origin: origin.serial, default=None)
 
     def _logged(self, failure: Failure) -> None:
         task, origins = failure.task, self.session.origins
@@ -43,15 +53,8 @@ class Exceptions(Kind[Origin]):
             target, stack = _entries.of_callback(failure.callback, failure.args, failure.stack)
             details = Details(target, stack=stack, more={"error": names.error_text(failure.error)})
             findings.report(self.name, Origin.without_site(self, owners), details)
-        # The collector has cleared the weak reference, so only the id is left to go by.
-        elif (origin := self._tasks.origins.get(id(task))) is not None and self._may_be_of(origin, task):
+        elif (origin := self._origin_of(task)) is not None:
             self._report(failure, origin, lambda owner: True)
-        elif task.get_coro() is None:  # an eager task that ended in its first step, which no hook need see
-            self._report(failure, origins.trace(Origin, task), lambda owner: True)
-
-    @staticmethod
-    def _may_be_of(origin: Origin, task: Any) -> bool:
-        return origin() is task or (origin() is None and task.get_coro() is not None)
 
     def settle(self, is_due: Callable[[Owner], bool], loop: Any, when: str) -> None:
         if not (watches := self.session.wanting(self.name)):
@@ -68,7 +71,7 @@ class Exceptions(Kind[Origin]):
             self._judge(failed, lambda owner: owner.lead.ended)
 
     def _failed(self, since: int) -> Iterator[Origin]:
-        for origin in (*self._tasks.since(since), *self._gathers.since(since)):
+        for origin in (*self._tasks.since(since), *self._others.since(since)):
             if (future := origin()) is not None and failures.unretrieved(future):
                 yield origin
 
@@ -82,7 +85,7 @@ class Exceptions(Kind[Origin]):
     def _due(self, failed: list[Origin], is_due: Callable[[Owner], bool]) -> Iterator[tuple[Failure, Origin]]:
         for each in failed:
             failure = None if (future := each()) is None else failures.unretrieved(future)
-            if failure and (origin := self._tasks.of(failure.task)) and self._owners(origin, is_due):
+            if failure and (origin := self._origin_of(failure.task)) and self._owners(origin, is_due):
                 yield failure, origin
 
     def _owners(self, origin: Origin, is_due: Callable[[Owner], bool]) -> list[Owner]:
@@ -99,4 +102,6 @@ class Exceptions(Kind[Origin]):
                 findings.add(owner, origin, findings.fields_of(self.name, origin, details, owner))
                 origin.release(owner.watch)
                 # The grace has noted it too, if it raised there.
-                owner.watch.raised.discard(Raised(names.of_coroutine(task.get_coro()).function, owner.test, error))
+                owner.watch.raised.discard(
+                    Raised(names.of_coroutine(tasks.coroutine_of(task)).function, owner.test, error)
+                )

@@ -2,7 +2,7 @@
 
 import asyncio
 import traceback
-from asyncio import CancelledError, Task  # bound now, since tests mock the package's names
+from asyncio import CancelledError  # bound now, since tests mock the package's names
 from collections.abc import Callable
 from contextvars import Context
 from types import FrameType
@@ -12,6 +12,7 @@ from leakguard._runtime import names
 from leakguard._runtime.patches import Function, Patches
 from leakguard._runtime.places import PLUMBING, USER, Place, module_of, role_of
 from leakguard._runtime.real import getframe
+from leakguard._runtime.tasks import is_task
 
 _GATHERING: Any = vars(asyncio.tasks)["_GatheringFuture"]
 _NOT_LOST = (CancelledError, KeyboardInterrupt, SystemExit)  # the last two come out of the loop's `run_forever`
@@ -75,7 +76,7 @@ def _is_lost(error: object) -> bool:
 def _behind(future: Any, error: Any) -> Failure | None:
     while type(future) is _GATHERING:
         future = next((child for child in future._children if getattr(child, "_exception", None) is error), None)
-    return Failure(error, future) if names.is_a(future, Task) and _is_lost(error) else None
+    return Failure(error, future) if is_task(future) and _is_lost(error) else None
 
 
 def _failure_in(context: Any, caller: FrameType) -> Failure | None:

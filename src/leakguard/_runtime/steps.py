@@ -6,14 +6,13 @@ import gc
 import math
 import os
 import weakref
-from asyncio import Task  # bound now, since tests mock the package's names
 from collections.abc import Callable, Sequence
 from contextvars import Context
 from multiprocessing.process import BaseProcess
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from leakguard._runtime import loops, meters, names, tasks
+from leakguard._runtime import loops, meters, tasks
 from leakguard._runtime.meters import Clock
 from leakguard._runtime.patches import Function, Patches
 from leakguard._runtime.places import Place
@@ -38,7 +37,7 @@ class LongStep(NamedTuple):
 def task_of(callback: Any) -> Any:
     """The task of which it is a step, or None."""
     task = callback.__self__ if type(callback).__name__ in _STEPS else callback
-    return task if names.is_a(task, Task) else None
+    return task if tasks.is_task(task) else None
 
 
 def is_excused(place: Place) -> bool:

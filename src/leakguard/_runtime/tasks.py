@@ -16,6 +16,7 @@ from leakguard._runtime.real import running_loop
 
 _INTERNALS: dict[str, Any] = vars(asyncio.tasks)
 _REGISTRY = "_scheduled_tasks" if sys.version_info >= (3, 12) else "_all_tasks"
+_IN_PYTHON = _INTERNALS["_PyTask"]  # nest_asyncio makes every task one of these
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 DESTROYED = "Task was destroyed but it is pending!"
 
@@ -59,17 +60,31 @@ def hook_starts(patches: Patches, listener: Callable[[Hook], Function]) -> None:
     else:  # our weak reference serves the set too, which saves making a second
         patches.put(registry, "add", listener(Hook(1, registry._remove, registry.data.add)))
     if sys.version_info >= (3, 14):
-        _hook_constructor(patches, listener(Hook(2)))
+        _hook_constructor(patches, Task, listener(Hook(2)), ahead=True)
 
 
-def _hook_constructor(patches: Patches, note: Function) -> None:
-    """From Python 3.14 `Task(...)` shows its task to no Python code, so its `__init__` is the only sure hook point."""
-    original: Function = Task.__init__
+def hook_eager_failures(patches: Patches, failed: Callable[[Any], None]) -> None:
+    """Call `failed` with each eager task that raises in its first step. Such a task never joins the weak set."""
+
+    def note(task: Any) -> None:
+        if task._log_traceback and patches.active:
+            with patches:
+                failed(task)
+
+    if sys.version_info >= (3, 12):
+        _hook_constructor(patches, _IN_PYTHON, note, ahead=False)
+    if (3, 12) <= sys.version_info < (3, 14):  # later, `hook_starts` sees it
+        _hook_constructor(patches, Task, note, ahead=False)
+
+
+def _hook_constructor(patches: Patches, cls: Any, note: Function, *, ahead: bool) -> None:
+    """For tasks that show themselves to no other hook. With `ahead`, an eager one is noted before its first step."""
+    original: Function = cls.__init__
 
     def init(task: Any, /, *args: object, **kwargs: object) -> None:
         __tracebackhide__ = True
         try:
-            if "eager_start" in kwargs and kwargs["eager_start"] and running_loop() is not None:
+            if "eager_start" in kwargs and ahead and kwargs["eager_start"] and running_loop() is not None:
                 # First, since it may start others before this returns. So the task cannot yet show its coroutine.
                 note(task, args[0] if args else kwargs.get("coro"))
                 original(task, *args, **kwargs)
@@ -81,7 +96,7 @@ def _hook_constructor(patches: Patches, note: Function) -> None:
         finally:
             del task, args  # an eager task's traceback holds this frame
 
-    patches.put(_Unlocked(Task), "__init__", init)
+    patches.put(_Unlocked(cls), "__init__", init)
 
 
 class _Unlocked:
@@ -155,6 +170,10 @@ def hook_runners_list(patches: Patches, listed: Function) -> None:
     patches.after(asyncio.tasks, "all_tasks", listed)
 
 
+def is_task(thing: object) -> bool:
+    return issubclass(type(thing), (Task, _IN_PYTHON))
+
+
 def silence(task: Any) -> None:
     task._log_destroy_pending = False
 
@@ -162,7 +181,7 @@ def silence(task: Any) -> None:
 def everywhere() -> list[Task[Any]]:
     """The tasks of every loop, watched or not."""
     if sys.version_info >= (3, 14):  # its registry can only be read one loop at a time
-        return [each for each in gc.get_objects() if names.is_a(each, Task)]
+        return [each for each in gc.get_objects() if is_task(each)]
     registry: set[weakref.ref[Any]] = _INTERNALS[_REGISTRY].data
     return [task for ref in registry.copy() if (task := ref())] + list(_INTERNALS.get("_eager_tasks", ()))
 
@@ -183,6 +202,11 @@ def is_pending(task: Task[Any]) -> bool:
     if type(coroutine) is types.CoroutineType:
         return coroutine.cr_code.co_name != "_shutdown_process_pool_on_exit"  # anyio.to_process
     return coroutine is not None and type(coroutine).__name__ != "async_generator_athrow"  # a generator's finaliser
+
+
+def coroutine_of(task: Any) -> Any:
+    """None for an eager task that ended in its first step, where `get_coro` crashes early releases of Python 3.12."""
+    return task._coro
 
 
 def context_of(task: object) -> Context | None:
@@ -210,13 +234,13 @@ def awaited_tasks(task: Any) -> list[Task[Any]]:
     if type(waiter) is Future:
         return []
     awaited = waiter._children if type(waiter).__name__ == "_GatheringFuture" else [waiter]
-    return [each for each in awaited if names.is_a(each, Task) and not each.done()]
+    return [each for each in awaited if is_task(each) and not each.done()]
 
 
 def awaited_future(task: Any) -> str | None:
     waiter = task._fut_waiter
     if waiter is None:
         return None
-    if names.is_a(waiter, Task):
+    if is_task(waiter):
         return f"task {names.of_coroutine(waiter.get_coro()).function}"
     return "asyncio.gather" if type(waiter).__name__ == "_GatheringFuture" else "asyncio.Future"
