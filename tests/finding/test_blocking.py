@@ -32,8 +32,8 @@ APP = """
     def crunch(seconds=0.25):
         until = time.thread_time() + seconds
         while time.thread_time() < until:
-            sum(range(10_000))
-            os.urandom(1)  # lets go of the interpreter for an instant
+            sum(range(100_000))
+            os.urandom(1)  # lets go of the interpreter for an instant, but not so often that the manual's limit applies
 
     async def log_in(seconds=0.25):
         hash_password(seconds)
@@ -143,6 +143,32 @@ def test_the_first_look_gets_its_turn_and_the_programs_threads_switch_as_before(
     """)
     result = project.run(ON)
     assert (result.status, result.marked("failure")) == (0, [])
+
+
+@pytest.mark.skipif(FREE_THREADED, reason="no call holds the interpreter")
+def test_a_long_call_that_begins_during_a_look_is_not_blamed_on_what_follows_it(project):
+    project.write("app.py", APP)
+    project.tests("""
+        import app
+        from leakguard._runtime.turns import Turns
+
+        async def test_builds_its_data(monkeypatch):
+            def ask(*args):
+                if not in_mid_look.is_set():
+                    in_mid_look.set()
+                    time.sleep(0.002)
+
+            start = time.thread_time()
+            sum(range(1_000_000))
+            size = int(1_000_000 * 0.3 / (time.thread_time() - start))
+            in_mid_look = threading.Event()
+            monkeypatch.setattr(Turns, "ask", ask)
+            in_mid_look.wait()
+            sum(range(size))
+            app.crunch(0.04)
+    """)
+    result = project.run(ON)
+    assert (result.status, result.leaks) == (0, [])
 
 
 def test_what_is_no_block(project):

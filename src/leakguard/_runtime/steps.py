@@ -17,7 +17,7 @@ from leakguard._runtime.meters import Clock
 from leakguard._runtime.patches import Function, Patches
 from leakguard._runtime.places import Place
 from leakguard._runtime.real import getframe, running_loop
-from leakguard._runtime.turns import Turns, is_alone
+from leakguard._runtime.turns import Turns
 from leakguard._runtime.watchdog import Lane, Reading, Sample, Step, Watchdog, is_ours, position_of
 
 _EXCUSED = ("importlib._bootstrap", "_frozen_importlib", "bdb", "pdb", "pydevd", "_pydevd_bundle", "debugpy")
@@ -58,7 +58,8 @@ class Steps:
         self._patches, self._report = patches, report
         self._local, self._least = _Local(), math.inf
         self._callers = {_Timed.__call__.__code__, tasks.CALLBACK}
-        self.watchdog = Watchdog(self._callers, Turns(patches), patches.fault)
+        self._turns = Turns(patches)
+        self.watchdog = Watchdog(self._callers, self._turns, patches.fault)
         self.watchdog.unseen.add(Steps._end.__code__)
         _watchdogs.add(self.watchdog)
         patches.wrap(asyncio.Handle, "_run", self._time_handles)
@@ -171,7 +172,7 @@ class Steps:
             with self._patches:
                 self._end_unannounced(lane)
                 self.watchdog.start()
-                if lane.core is None or not is_alone():
+                if lane.core is None or self._turns.follows_the_loop:
                     lane.core = meters.current_core()
                 lane.queued = meters.time_queued()
                 lane.reading = self.watchdog.read(lane)

@@ -6,7 +6,11 @@ on another core has woken. So the watchdog could be passed over for seconds.
 
 A short switch interval makes that rare. But it also interleaves the program's own threads more finely, so beside those
 it is used only once a step has been seen to be long and busy. There the watchdog waits on the loop's core instead,
-which often wins a first turn. That is the dearer way: each look drives the loop to another core, with cold caches.
+which often wins a first turn. That is the dearer way: each look drives the loop to another core, with cold caches. So
+in a program with one thread it does that only once it has been kept waiting for long.
+
+An interval of 10 microseconds would win every turn. But the loop's thread would take the interpreter back as soon, and
+move on in the middle of each look, which then blames the wrong line.
 """
 
 import _thread
@@ -19,24 +23,26 @@ from leakguard._runtime.patches import Function, Patches
 
 _HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)
 _get_interval, _set_interval = sys.getswitchinterval, sys.setswitchinterval
-_count_threads = _thread._count  # without the main one
+_count_threads = _thread._count  # without the main one, so 1 is the watchdog alone
 _USUAL, _SHORT = 0.005, 1e-6 * 251  # switch intervals; the second is one that no program sets
 _SPARE_WAITS = 3
+_LONG_WAIT = 0.05
 _SLOWEST_WAKING = 4  # in switch intervals, on a busy machine
 
 
-def is_alone() -> bool:
-    """Whether the program has no thread but its main one. The watchdog must be running."""
-    return _count_threads() == 1
+def turn_length() -> float:
+    """For how long a thread that has just got the interpreter is sure to keep it."""
+    return _get_interval() if _HAS_GIL() else math.inf
 
 
 class Turns:
-    """Its public methods are for the watchdog's thread."""
+    """Its public methods are for the watchdog's thread. Any thread may read the property."""
 
     def __init__(self, patches: Patches) -> None:
         self._core: int | None = None  # to which this thread is bound
         self._cores: set[int] = set()  # those that it had before
         self._waits = 0
+        self._was_kept_waiting = False
         self._before = _USUAL  # the program's own switch interval, while ours is set
         self._is_thread_starting = False  # it is not counted until it runs
         patches.before(threading.Thread, "start", self._thread_starts)
@@ -52,12 +58,16 @@ class Turns:
 
         return getswitchinterval
 
+    @property
+    def follows_the_loop(self) -> bool:
+        return self._was_kept_waiting or _count_threads() != 1
+
     def ask(self, core: int | None, urgently: bool) -> None:
         """`core` is where the loop was last seen."""
         if not _HAS_GIL():
             return
-        alone, self._is_thread_starting = is_alone() and not self._is_thread_starting, False
-        if (core := None if alone else core) != self._core:
+        alone, self._is_thread_starting = _count_threads() == 1 and not self._is_thread_starting, False
+        if (core := core if self.follows_the_loop else None) != self._core:
             self._cores, self._core = self._cores or meters.allowed_cores(), core
             meters.move_to(self._cores if core is None else {core})
         if not (urgently or alone):
@@ -76,6 +86,7 @@ class Turns:
             return math.inf, False
         waits, self._waits, interval = total - self._waits, total, _get_interval()
         passed_over = _HAS_GIL() and waits > elapsed / interval + _SPARE_WAITS
+        self._was_kept_waiting |= passed_over and elapsed > _LONG_WAIT
         return waits * max(interval, _USUAL) * _SLOWEST_WAKING, passed_over
 
     def reset(self) -> None:

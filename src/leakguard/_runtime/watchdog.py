@@ -6,7 +6,9 @@ The `threading` module does not know of it, and it calls nothing that tests mock
 import _signal  # type: ignore[import-not-found]
 import _thread
 import contextlib
+import functools
 import math
+import operator
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
@@ -18,7 +20,7 @@ from leakguard._runtime.peek import outwards
 from leakguard._runtime.places import module_of
 from leakguard._runtime.real import OWN_THREADS, Real, off_loop
 from leakguard._runtime.stacks import of_other_threads
-from leakguard._runtime.turns import Turns
+from leakguard._runtime.turns import Turns, turn_length
 
 Position = tuple[CodeType, int, str]  # code, offset, module
 Stack = tuple[Position, ...]  # outermost first
@@ -155,12 +157,14 @@ class Watchdog:
                 started.release()
             if hasattr(_signal, "pthread_sigmask"):  # a signal that the program blocks must stay pending
                 _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
-            while True:
-                busy = self._look()
+            is_stopped, slept_at, woke_at = False, self.looked_at, self.looked_at
+            while not is_stopped:
+                busy = self._look(slept_at, woke_at)
                 latest = max([*self.lanes.values()], key=lambda lane: lane.reading.at, default=None)
                 self._turns.ask(None if latest is None else latest.core, busy)
-                if asleep.acquire(timeout=self._pause()):
-                    return
+                # As one call, so that only the sleep lets go of the interpreter between the two readings.
+                sleep: list[Any] = [Clock.now, functools.partial(asleep.acquire, timeout=self._pause()), Clock.now]
+                slept_at, is_stopped, woke_at = map(operator.call, sleep)
         except Exception as error:
             self._fault(error)
         finally:
@@ -175,7 +179,7 @@ class Watchdog:
         age = max((now - began for lane in lanes if (began := lane.began)), default=0.0)
         return max(_FIRST_LOOK * self.tick - age, self.tick)
 
-    def _look(self) -> bool:
+    def _look(self, slept_at: float, woke_at: float) -> bool:
         """Returns whether a long step is keeping its thread busy."""
         now, busy = Clock.now(), False
         lanes = [
@@ -184,14 +188,16 @@ class Watchdog:
             if (now - began >= self.tick if (began := lane.began) else lane.in_uvloop or lane.unannounced)
         ]
         frames = of_other_threads() if lanes else {}
-        found = [[(frame, position_of(frame)) for frame in self._inner(frames.get(lane.ident))] for lane, _ in lanes]
-        now = Clock.now()
+        # A call that holds the interpreter is still on the stack only if this thread slept behind it, and then looked
+        # at once. One that began in the middle of a look has returned by now.
+        was_ready = Clock.now() - woke_at < turn_length() and slept_at - self.looked_at < self.tick
+        # The meters come next, since the loop's thread may take the interpreter back and move on.
+        readings, now = [self._read_if_alive(lane) for lane, _ in lanes], Clock.now()
         witnessed, passed_over = self._turns.account_for(now - self.looked_at)
-        for (lane, began), inner in zip(lanes, map(dict, found), strict=True):
-            try:
-                reading = self.read(lane)
-            except OSError:  # its thread has ended
-                self.lanes.pop(lane.ident, None)
+        has_moved_on = now - self.looked_at > LATE * self.tick and not (was_ready or passed_over)
+        found = [[(frame, position_of(frame)) for frame in self._inner(frames.get(lane.ident))] for lane, _ in lanes]
+        for (lane, began), reading, inner in zip(lanes, readings, map(dict, found), strict=True):
+            if reading is None:
                 continue
             reading = reading._replace(others=meters.process_cpu() - reading.cpu - self._own_cpu())
             step = self._announced(lane, began) if began else self._unannounced(lane, inner, reading)
@@ -200,10 +206,17 @@ class Watchdog:
                 previous = step.samples[-1] if step.samples else Sample(step.start, ())
                 if stack == previous.stack:
                     stack = previous.stack  # a long wait then takes little memory
-                step.samples.append(Sample(reading, stack, witnessed + self.tick, passed_over))
+                step.samples.append(Sample(reading, () if has_moved_on else stack, witnessed + self.tick, passed_over))
                 busy |= reading.cpu - previous.reading.cpu > self.tick / 10
         self.looked_at = now
         return busy
+
+    def _read_if_alive(self, lane: Lane) -> Reading | None:
+        try:
+            return self.read(lane)
+        except OSError:
+            self.lanes.pop(lane.ident, None)
+            return None
 
     def _inner(self, innermost: FrameType | None) -> list[FrameType]:
         """Those that the loop has called, outermost first."""
