@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from leakguard._runtime import meters
 from leakguard._runtime.meters import Clock
-from leakguard._runtime.peek import outwards
+from leakguard._runtime.peek import peek
 from leakguard._runtime.places import module_of
 from leakguard._runtime.real import OWN_THREADS, Real, off_loop
 from leakguard._runtime.stacks import of_other_threads
@@ -218,15 +218,14 @@ class Watchdog:
             self.lanes.pop(lane.ident, None)
             return None
 
-    def _inner(self, innermost: FrameType | None) -> list[FrameType]:
-        """Those that the loop has called, outermost first."""
+    def _inner(self, frame: FrameType | None) -> list[FrameType]:
+        """Those that the loop has called, outermost first. To read the rest too would often outlast a turn."""
         frames: list[FrameType] = []
-        for frame in outwards(innermost):
-            if frame.f_code in self._callers:
-                break
+        while frame is not None and frame.f_code not in self._callers:
             frames.append(frame)
             if frame.f_code in self.unseen:
                 frames.clear()
+            frame = peek(getattr, frame, "f_back")
         return frames[::-1]
 
     @staticmethod
