@@ -106,7 +106,7 @@ def track_in_loops(patches: Patches, cls: type, is_wanted: Callable[[], bool]) -
     def make(original: Function) -> Function:
         def run_forever(loop: object) -> object:
             __tracebackhide__ = True
-            was_off = not sys.get_coroutine_origin_tracking_depth() and is_wanted() and track()
+            was_off = not is_tracking() and is_wanted() and track()
             try:
                 return original(loop)
             finally:
