@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 
 import leakguard
+from leakguard._runtime import coroutines
 from leakguard._runtime.real import FREE_THREADED
 
 ON = "--leakguard-kinds=default,unawaited"
@@ -288,3 +289,35 @@ def test_a_block_answers_for_its_own_also_in_a_cycle():
         gc.collect()
         tangle()
     assert [line_of(leak) for leak in leaks] == ["cycle = [save()]"]
+
+
+@pytest.mark.skipif(FREE_THREADED, reason="its collector has no young objects to look among")
+def test_each_block_looks_afresh_at_what_is_older():
+    async def main():
+        older = [save()]
+        with find():
+            pass
+        with find() as leaks:
+            older.clear()
+        return list(leaks)
+
+    with leakguard.find_leaks(kinds=["task"]):
+        gc.collect()
+        assert asyncio.run(main(), debug=True) == []  # in debug mode, it has an origin like the block's own
+
+
+@pytest.mark.skipif(FREE_THREADED, reason="its collector has no young objects to look among")
+def test_a_look_stops_at_the_bookmark_and_asks_no_object_anything():
+    class Touchy(type):
+        def __eq__(cls, other):
+            raise AssertionError("compared")
+
+    class Proxy(metaclass=Touchy):
+        __class__ = property(lambda self: pytest.fail("unwrapped"))
+        __eq__ = Touchy.__eq__
+
+    gc.collect()  # so that none falls among these few
+    before, coroutine, after, proxy = [], save(), [], Proxy()  # noqa: F841
+    found = [coroutines.any_newer_than(bookmark) for bookmark in (before, after, None)]
+    coroutine.close()
+    assert found == [True, False, True]

@@ -40,6 +40,7 @@ class Unawaited(Kind[Origin]):
     def install(self) -> None:
         self._notes: dict[int, _Note] = {}
         self._limit = _SLACK
+        self._bookmark: object = None  # the young objects that are older than it have been looked at
         self._looked_at, self._heap = 0, _SMALL_HEAP  # numbers of objects; the first since the blame changed hands
         self._is_deferring = False
         self._is_between_tests = False
@@ -71,7 +72,7 @@ class Unawaited(Kind[Origin]):
         if self.census is None or self.session.wanting(self.name):
             return
         self.census = self.after_test = None
-        self._notes, self._is_deferring = {}, False
+        self._notes, self._bookmark, self._is_deferring = {}, None, False
         if self._around_collection in gc.callbacks:
             gc.callbacks.remove(self._around_collection)
         if self._tracked == get_ident():
@@ -107,9 +108,12 @@ class Unawaited(Kind[Origin]):
         if len(notes := self._notes) > self._limit:
             self._notes = notes = coroutines.in_use(notes)
             self._limit = 2 * len(notes) + _SLACK
-        for made_at in () if FREE_THREADED else filter(None, coroutines.unstarted(young=young, promote=promote)):
-            notes.setdefault(id(made_at), (made_at, owners, ()))
-            self._looked_at += _COST_OF_A_NOTE
+        bookmark: list[object] = []
+        if not FREE_THREADED and (promote or not young or coroutines.any_newer_than(self._bookmark)):
+            for made_at in filter(None, coroutines.unstarted(young=young, promote=promote)):
+                notes.setdefault(id(made_at), (made_at, owners, ()))
+                self._looked_at += _COST_OF_A_NOTE
+        self._bookmark = bookmark  # last, so that another thread does not skip what this one has yet to note
 
     def _note_mock(self, made_at: object) -> None:
         if self._is_on:

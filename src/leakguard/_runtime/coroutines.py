@@ -160,6 +160,15 @@ def _instances(cls: type, generation: int | None, then: Sequence[Function] = ())
     return [*itertools.chain(fill, matches, map(operator.call, [everything.clear, *then]))][1 : -1 - len(then)]
 
 
+def any_newer_than(bookmark: object) -> bool:
+    """Whether a young coroutine was made after that container. The collector lists its young objects in that order."""
+    # Each of these yields one iterator, which is made and dropped inside the last call. `_instances` says why.
+    backwards = map(reversed, map(gc.get_objects, [0]))
+    newer = map(itertools.takewhile, [functools.partial(operator.is_not, bookmark)], backwards)
+    matches = map(map, [operator.is_], map(map, [type], newer), [itertools.repeat(CoroutineType)])
+    return next(map(any, matches))
+
+
 def young_are_piling_up() -> bool:
     """Whether the program has turned the collector off, and we can promote its young objects in its place."""
     is_off = not (gc.isenabled() and gc.get_threshold()[0])
