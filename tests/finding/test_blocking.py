@@ -18,6 +18,7 @@ import pytest
 
 import leakguard
 from leakguard._kinds._holds import measure
+from leakguard._runtime import meters
 from leakguard._runtime.real import FREE_THREADED
 from leakguard._runtime.steps import LongStep
 from leakguard._runtime.watchdog import Reading, Sample
@@ -393,6 +394,20 @@ def test_uvloop_logs_a_callback_as_it_would_have():
     with find():
         watched = run(main())
     assert watched == run(main())
+
+
+def test_an_earlier_wait_for_a_core_excuses_nothing(monkeypatch):
+    waited = [0.0]
+    monkeypatch.setattr(meters, "time_queued", lambda: waited[0])
+
+    async def main():
+        waited[0] += 0.3
+        await asyncio.sleep(0.3)  # off the core, as in that wait
+        nap()
+
+    with find() as leaks:
+        asyncio.run(main())
+    assert len(leaks) == 1
 
 
 HERE = ((nap.__code__, 0, __name__),)

@@ -22,6 +22,7 @@ from leakguard._runtime.watchdog import Lane, Reading, Sample, Step, Watchdog, i
 
 _EXCUSED = ("importlib._bootstrap", "_frozen_importlib", "bdb", "pdb", "pydevd", "_pydevd_bundle", "debugpy")
 _STEPS = ("builtin_function_or_method", "method", "TaskStepMethWrapper")
+_DOUBT = 0.25  # ticks
 _watchdogs: weakref.WeakSet[Watchdog] = weakref.WeakSet()
 
 
@@ -174,9 +175,11 @@ class Steps:
                 self.watchdog.start()
                 if lane.core is None or self._turns.follows_the_loop:
                     lane.core = meters.current_core()
-                lane.queued = meters.time_queued()
-                lane.reading = self.watchdog.read(lane)
-                lane.due = lane.reading.at + self.watchdog.tick
+                lane.reading = reading = self.watchdog.read(lane)
+                # The dearest meter cannot have moved on by more than the time that this thread was off its core.
+                if (off_core := reading.at - reading.cpu) - lane.off_core > _DOUBT * self.watchdog.tick:
+                    lane.queued, lane.off_core = meters.time_queued(), off_core
+                lane.due = reading.at + self.watchdog.tick
         return Clock.now()
 
     def _resume(self, *ignored: object) -> None:

@@ -71,6 +71,7 @@ class Lane:
         self.reading = Reading(0, 0, 0, 0)
         self.queued: float | None = None
         self.core: int | None = None
+        self.off_core = -math.inf  # the clock less the CPU time, when `queued` was read
         self.step: Step | None = None  # the latest that was looked at
         self.in_uvloop = 0
         self.unannounced: list[Step] = []
