@@ -101,9 +101,8 @@ class Sites:
                     break
                 if not lines:
                     origin.root = True
-            elif role == ENTRY and not any(line.is_async for line in lines):  # else they are an eager task's
-                if lines or place.is_tracer:
-                    origin.wrappers += (*lines, place) if place.is_tracer else lines
+            elif role == ENTRY and (lines or place.is_tracer) and not any(line.is_async for line in lines):
+                origin.wrappers += (*lines, place) if place.is_tracer else lines  # async ones are an eager task's
                 lines = ()
             frame = frame.f_back
         origin.lines = lines
@@ -113,7 +112,7 @@ class Sites:
         place = Place.of(frame)
         file = place.code.co_filename
         if place.role <= PLUMBING and any(entry.__code__ is place.code for entry in tracers.entries(loop)):
-            place.role = ENTRY
+            place.role, place.is_tracer = ENTRY, place.role == USER
         elif place.role == USER and any(own.holds(file) for own in self._own):
             place.alone = (place,)
         if len(self.places) > _MOST_PLACES:

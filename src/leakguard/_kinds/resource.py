@@ -74,7 +74,7 @@ class Resources(Kind[Origin]):
 
     def _hook_loops(self, cls: type) -> None:
         patches = self.session.patches
-        patches.after(cls, "__init__", lambda result, args, kwargs: self._loop_made(args[0]))
+        patches.after(cls, "__init__", self._loop_made)
         self._classes.on_collection(cls, self._collecting)
         transports.hook_openers(patches, cls, self._loop_opened)
 
@@ -105,7 +105,8 @@ class Resources(Kind[Origin]):
 
     # Starts.
 
-    def _loop_made(self, loop: Any) -> None:
+    def _loop_made(self, result: None, args: tuple[Any, ...], kwargs: object) -> None:
+        loop = args[0]
         # A runner makes one for every test, so its loops are left out at once.
         if self.session.origins.trace(Origin, loop).owners and not transports.is_implicit_loop(getframe(1)):
             self._note(loop, Queried(loop, loops.is_idle))  # one that is running is part of its thread

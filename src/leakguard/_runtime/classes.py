@@ -123,8 +123,10 @@ class Classes:
             def patched(instance: object, /, *args: object, **kwargs: object) -> object:
                 __tracebackhide__ = True
                 if patches.active:
-                    with patches:
+                    try:  # every loop's finaliser comes here, and `with patches` is dearer
                         hook(instance)
+                    except Exception as error:
+                        patches.fault(error)
                 return original(instance, *args, **kwargs)
 
             async def patched_async(instance: object, /, *args: object, **kwargs: object) -> object:

@@ -59,8 +59,10 @@ class Patches:
                 __tracebackhide__ = True
                 result = original(*args, **kwargs)
                 if self.active:
-                    with self:
+                    try:
                         hook(result, args, kwargs)
+                    except Exception as error:
+                        self.fault(error)
                 return result
 
             return patched

@@ -27,11 +27,12 @@ _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 class Place:
     """A position in code that keeps no frame alive."""
 
-    __slots__ = ("alone", "code", "module", "offset", "role")
+    __slots__ = ("alone", "code", "is_tracer", "module", "offset", "role")
 
     def __init__(self, code: CodeType, offset: int, module: str) -> None:
         self.code, self.offset, self.module = code, offset, module
         self.role = role(code.co_filename, module)
+        self.is_tracer = False  # an ENTRY that is no plumbing
         self.alone: tuple[Place] | None = None  # if it is own code that starts things: a tuple that they can share
 
     @classmethod
@@ -41,10 +42,6 @@ class Place:
     @property
     def function(self) -> str:
         return spell(self.module, self.code.co_qualname)
-
-    @property
-    def is_tracer(self) -> bool:
-        return self.role == ENTRY and role(self.code.co_filename, self.module) == USER
 
     @property
     def is_async(self) -> bool:

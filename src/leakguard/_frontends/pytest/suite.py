@@ -1,6 +1,7 @@
 """Keeps track of which tests exist, which were collected and how they went, for judging staleness."""
 
 import fnmatch
+import functools
 import glob
 import itertools
 import os
@@ -17,19 +18,14 @@ from leakguard._model import Collected, Entry, Outcome, Record, TestFile
 class Suite:
     def __init__(self, config: pytest.Config) -> None:
         self.outcomes: dict[pytest.Item, Outcome] = {}
+        self.name_of = functools.cache(lambda path: relative(path, config.rootpath))
         self._config = config
         self._items: list[pytest.Item] = []  # with those that are deselected later
         self._files: dict[str, Path] = {}  # by node id
         self._collected: dict[Path, Collected] = {}
-        self._names: dict[Path, str] = {}
         # --lf drops tests before any hook sees them, so a file that looks whole may not be.
         cache = getattr(config, "cache", None)
         self._filtered = bool(config.getoption("lf", False) and cache and cache.get("cache/lastfailed", None))
-
-    def name_of(self, path: Path) -> str:
-        if path not in self._names:
-            self._names[path] = relative(path, self._config.rootpath)
-        return self._names[path]
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         if isinstance(collector, pytest.File):
