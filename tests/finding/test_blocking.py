@@ -21,7 +21,7 @@ from leakguard._kinds._holds import measure
 from leakguard._runtime import meters
 from leakguard._runtime.real import FREE_THREADED
 from leakguard._runtime.steps import LongStep
-from leakguard._runtime.watchdog import Reading, Sample
+from leakguard._runtime.watchdog import Reading, Sample, Watchdog
 
 ON = "--leakguard-kinds=default,blocking,native-thread"
 APP = """
@@ -71,7 +71,8 @@ def scan():
         start = time.thread_time()
         re.match(r"(a+)+b", "a" * length)
         if time.thread_time() - start > 0.15:
-            return
+            break
+    return length
 
 
 def find():
@@ -394,6 +395,25 @@ def test_uvloop_logs_a_callback_as_it_would_have():
     with find():
         watched = run(main())
     assert watched == run(main())
+
+
+def test_a_long_call_in_the_first_step_though_the_watchdog_is_slow_to_start(monkeypatch, run):
+    pause, delays = Watchdog._pause, [0.05]
+
+    def slowly(watchdog):
+        until = time.thread_time() + (delays.pop() if delays else 0)
+        while time.thread_time() < until:
+            pass
+        return pause(watchdog)
+
+    async def main():
+        re.match(r"(a+)+b", text)
+
+    text = "a" * scan()
+    monkeypatch.setattr(Watchdog, "_pause", slowly)
+    with find() as leaks:
+        run(main())
+    assert [[frame.function for frame in leak.stack[1:]] for leak in leaks] == [[f"re.{re.match.__name__}"]]
 
 
 def test_an_earlier_wait_for_a_core_excuses_nothing(monkeypatch):

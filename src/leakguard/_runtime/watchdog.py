@@ -115,8 +115,10 @@ class Watchdog:
                 asleep.acquire()
                 started.acquire()
                 self._ident = Real.start_thread(self._run, (asleep, started))
-                self._asleep = asleep
-                started.acquire()
+                try:
+                    started.acquire()
+                finally:
+                    self._asleep = asleep  # until now, the loops of other threads wait too
 
     def stop(self) -> None:
         with self._guard:
@@ -149,28 +151,31 @@ class Watchdog:
             Real.sleep(0.0001)
 
     def _run(self, asleep: _thread.LockType, started: _thread.LockType) -> None:
+        """The starter goes on only as this thread falls asleep, since it would miss a long call that began earlier."""
+        first: list[Any] = [started.release]
         try:
-            try:
-                OWN_THREADS[_thread.get_ident()] = _thread.get_native_id()
-                self._own_cpu, self.looked_at = meters.cpu_meter(), Clock.now()
-                self._turns.ask(None, False)
-            finally:
-                started.release()
+            OWN_THREADS[_thread.get_ident()] = _thread.get_native_id()
             if hasattr(_signal, "pthread_sigmask"):  # a signal that the program blocks must stay pending
                 _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
-            is_stopped, slept_at, woke_at = False, self.looked_at, self.looked_at
-            while not is_stopped:
-                busy = self._look(slept_at, woke_at)
+            self._own_cpu, busy = meters.cpu_meter(), False
+            while True:
                 latest = max([*self.lanes.values()], key=lambda lane: lane.reading.at, default=None)
                 self._turns.ask(None if latest is None else latest.core, busy)
+                sleep = functools.partial(asleep.acquire, timeout=self._pause())
+                calls, first = [*first, Clock.now, sleep, Clock.now], []
+                self.looked_at = self.looked_at or Clock.now()
                 # As one call, so that only the sleep lets go of the interpreter between the two readings.
-                sleep: list[Any] = [Clock.now, functools.partial(asleep.acquire, timeout=self._pause()), Clock.now]
-                slept_at, is_stopped, woke_at = map(operator.call, sleep)
+                *_, slept_at, is_stopped, woke_at = map(operator.call, calls)
+                if is_stopped:
+                    break
+                busy = self._look(slept_at, woke_at)
         except Exception as error:
             self._fault(error)
         finally:
             self._turns.reset()
             self.looked_at = 0.0
+            if first:
+                started.release()
 
     def _pause(self) -> float:
         """Each look interrupts a loop, so while all steps are short the next can wait until one would be long."""
