@@ -91,10 +91,13 @@ def test_a_task_that_passed_no_hook_is_noticed_though_the_hook_is_back(project):
     project.tests("""
         registry = next(v for k, v in vars(asyncio.tasks).items() if k in ("_all_tasks", "_scheduled_tasks"))
 
-        async def test_it():
+        async def main():
             with pytest.MonkeyPatch.context() as patch:
                 patch.delitem(vars(registry), "add")
                 kept.append(asyncio.create_task(asyncio.sleep(60)))
+
+        def test_it():
+            asyncio.run(main())  # its sweep shows the task, and old releases of pytest-asyncio have none
     """)
     result = project.run()
     assert (result.status, "without passing the hook" in " ".join(result.output.split())) == (4, True)
