@@ -416,6 +416,26 @@ def test_a_long_call_in_the_first_step_though_the_watchdog_is_slow_to_start(monk
     assert [[frame.function for frame in leak.stack[1:]] for leak in leaks] == [[f"re.{re.match.__name__}"]]
 
 
+def test_a_finaliser_that_runs_a_loop_as_the_watchdog_starts(project):
+    project.tests("""
+        from leakguard._runtime.watchdog import Watchdog
+
+        def test_it(monkeypatch):
+            pause, ran = Watchdog._pause, threading.Event()
+
+            def collecting(watchdog):
+                if not ran.is_set():
+                    asyncio.run(asyncio.sleep(0))
+                    ran.set()
+                return pause(watchdog)
+
+            monkeypatch.setattr(Watchdog, "_pause", collecting)
+            asyncio.run(asyncio.sleep(0))
+            assert ran.wait(30)
+    """)
+    assert project.run("--leakguard-kinds=blocking").status == 0
+
+
 def test_an_earlier_wait_for_a_core_excuses_nothing(monkeypatch):
     waited = [0.0]
     monkeypatch.setattr(meters, "time_queued", lambda: waited[0])

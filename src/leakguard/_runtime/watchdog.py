@@ -116,7 +116,7 @@ class Watchdog:
                 started.acquire()
                 self._ident = Real.start_thread(self._run, (asleep, started))
                 try:
-                    started.acquire()
+                    started.acquire(timeout=_PATIENCE)  # a finaliser in that thread may be waiting for this one
                 finally:
                     self._asleep = asleep  # until now, the loops of other threads wait too
 
