@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from leakguard import Leak
-from leakguard._frontends.exemptions import Exemptions
+from leakguard._exempt.file import Exemptions
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -7,6 +7,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _LOCK_TIMEOUT = 120
+# Refused by name, since such a file may be empty or not there yet.
+CODE = (".py", ".pyi", ".pyx", ".ipynb", ".ini", ".cfg", ".yaml", ".yml")
+
+
+def is_code(path: Path, suffixes: tuple[str, ...] = CODE) -> bool:
+    """Whether its name, or that of what it links to, is a source or configuration file's, or a node id."""
+    names = (os.fspath(path), os.path.realpath(path))
+    return any(name.partition("::")[0].lower().endswith(suffixes) for name in names)
 
 
 def read_at_most(path: Path, limit: int) -> bytes | None:

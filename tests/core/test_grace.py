@@ -4,9 +4,9 @@ import pytest
 
 from leakguard._core.kind import Kind
 from leakguard._core.ledger import Origin, Owner, Watch
+from leakguard._cpython.names import Target
 from leakguard._judge.grace import BURST, HANDOVER, Grace
 from leakguard._judge.suspects import Suspect
-from leakguard._runtime.names import Target
 
 
 class Thing:

@@ -1,4 +1,7 @@
-"""A new Python or library can break leakguard only in `_runtime`. `lint-imports` checks the order of the layers."""
+"""A new Python or library can break leakguard only in `_cpython` or in a feature's `hooks`.
+
+`lint-imports` checks the order of the layers.
+"""
 
 import ast
 from pathlib import Path
@@ -10,7 +13,7 @@ from leakguard._model import KINDS
 
 SOURCE = Path(leakguard.__file__).parent
 TREES = {path.relative_to(SOURCE): ast.parse(path.read_text("utf-8")) for path in SOURCE.rglob("*.py")}
-OUTSIDE = {path: tree for path, tree in TREES.items() if path.parts[0] != "_runtime"}
+OUTSIDE = {path: tree for path, tree in TREES.items() if {"_cpython", "hooks"}.isdisjoint(path.with_suffix("").parts)}
 NAMED_TUPLES = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 
 
@@ -47,7 +50,7 @@ def foreign(tree):
         yield from (name for name in names if is_private(name) and name not in OURS)
 
 
-def test_other_projects_private_names_stay_in_one_layer():
+def test_other_projects_private_names_stay_in_hooks():
     assert {str(path): found for path, tree in OUTSIDE.items() if (found := sorted(foreign(tree)))} == {}
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from leakguard._exempt.file import Exemptions
 from leakguard._frontends.cli import main
-from leakguard._frontends.exemptions import Exemptions
 from leakguard._model import KINDS, Frame, Leak, Passing, Record, Rules
 from leakguard._model import TestFile as File
 from leakguard._report import json, terminal

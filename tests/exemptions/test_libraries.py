@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from leakguard._exempt.file import Exemptions
 from leakguard._exempt.libraries import library_entries
 from leakguard._exempt.verdict import allows, decide
-from leakguard._frontends.exemptions import Exemptions
 from leakguard._model import Entry, Leak, Record, Rules
 from leakguard._report import terminal
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from leakguard._exempt import document, rewrite
+from leakguard._exempt.file import Exemptions
 from leakguard._frontends import outputs
 from leakguard._frontends.cli import main
-from leakguard._frontends.exemptions import Exemptions
 from leakguard._model import InputError, Leak, Record, Rules
 from leakguard._model import TestFile as File
 from leakguard._report import json as report

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from leakguard._exempt.document import SIZE_LIMIT
-from leakguard._frontends.exemptions import Exemptions
+from leakguard._exempt.file import Exemptions
 from leakguard._model import Frame, InputError, Leak, Record, Rules
 from leakguard._model import TestFile as File
 

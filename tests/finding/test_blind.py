@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from leakguard._runtime.processes import program
+from leakguard._kinds.process.hooks import program
 
 ALL_CLEAR = "no leaks (watched"
 

@@ -17,11 +17,11 @@ import warnings
 import pytest
 
 import leakguard
-from leakguard._kinds._holds import measure
-from leakguard._runtime import meters
-from leakguard._runtime.real import FREE_THREADED
-from leakguard._runtime.steps import LongStep
-from leakguard._runtime.watchdog import Reading, Sample, Watchdog
+from leakguard._cpython.real import FREE_THREADED
+from leakguard._kinds.blocking.holds import measure
+from leakguard._kinds.blocking.hooks import meters
+from leakguard._kinds.blocking.hooks.steps import LongStep
+from leakguard._kinds.blocking.hooks.watchdog import Reading, Sample, Watchdog
 
 ON = "--leakguard-kinds=default,blocking,native-thread"
 APP = """
@@ -152,7 +152,7 @@ def test_a_long_call_that_begins_during_a_look_is_not_blamed_on_what_follows_it(
     project.write("app.py", APP)
     project.tests("""
         import app
-        from leakguard._runtime.turns import Turns
+        from leakguard._kinds.blocking.hooks.turns import Turns
 
         async def test_builds_its_data(monkeypatch):
             def ask(*args):
@@ -418,7 +418,7 @@ def test_a_long_call_in_the_first_step_though_the_watchdog_is_slow_to_start(monk
 
 def test_a_finaliser_that_runs_a_loop_as_the_watchdog_starts(project):
     project.tests("""
-        from leakguard._runtime.watchdog import Watchdog
+        from leakguard._kinds.blocking.hooks.watchdog import Watchdog
 
         def test_it(monkeypatch):
             pause, ran = Watchdog._pause, threading.Event()

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from leakguard._runtime.real import FREE_THREADED
+from leakguard._cpython.real import FREE_THREADED
 
 LOOPS = ["asyncio.new_event_loop", "uvloop.new_event_loop"]
 

@@ -140,7 +140,7 @@ def test_a_cached_worker_leaks_only_while_it_is_in_a_job(project):
 def test_cached_workers_may_end_while_they_are_looked_at(project):
     project.tests("""
         import anyio.from_thread, anyio.to_thread, contextlib
-        from leakguard._runtime import threads
+        from leakguard._kinds.thread import hooks as threads
 
         def test_it():
             portals, look = contextlib.ExitStack(), threads.is_busy_cache_worker

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from leakguard._runtime import turns
-from leakguard._runtime.patches import Patches
-from leakguard._runtime.real import FREE_THREADED
+from leakguard._cpython.patches import Patches
+from leakguard._cpython.real import FREE_THREADED
+from leakguard._kinds.blocking.hooks import turns
 
 
 @pytest.mark.skipif(FREE_THREADED, reason="no thread waits for the interpreter")

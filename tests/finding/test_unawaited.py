@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 
 import leakguard
-from leakguard._runtime import coroutines
-from leakguard._runtime.real import FREE_THREADED
+from leakguard._cpython.real import FREE_THREADED
+from leakguard._kinds.unawaited import hooks as coroutines
 
 ON = "--leakguard-kinds=default,unawaited"
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
@@ -144,7 +144,7 @@ def test_with_the_collector_off_each_test_is_not_charged_for_all_before_it(proje
 def test_a_busy_test_is_looked_at_less_and_blamed_as_well(project):
     project.tests("""
         import sys
-        from leakguard._runtime import coroutines
+        from leakguard._kinds.unawaited import hooks as coroutines
 
         async def save():
             pass

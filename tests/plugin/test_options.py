@@ -2,7 +2,7 @@
 
 import pytest
 
-from leakguard._frontends import values
+from leakguard import _values as values
 
 
 def test_default_and_all_stand_for_lists_of_kinds():

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from leakguard._runtime import stacks
+from leakguard._cpython import stacks
 
 AT_EVERY_STEP = """
     def at_every_step(function, action):
@@ -67,7 +67,8 @@ def test_a_loop_is_not_listed_before_it_is_known(project):
     project.tests(
         AT_EVERY_STEP
         + """
-    from leakguard._core import loops, session
+    from leakguard._core import loops
+    from leakguard._core import session
 
     def test_it():
         at_every_step(loops.Loops._made, session.current().loops.idle)

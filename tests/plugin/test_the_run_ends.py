@@ -2,7 +2,7 @@
 
 import pytest
 
-IMPATIENT = "import leakguard._core.shutdown as shutdown; shutdown.PATIENCE = 0.2"
+IMPATIENT = "import leakguard._judge.shutdown as shutdown; shutdown.PATIENCE = 0.2"
 
 
 @pytest.mark.parametrize("runner", ["asyncio", "uvloop"])

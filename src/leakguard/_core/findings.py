@@ -7,7 +7,7 @@ from typing import Any
 
 from leakguard._core.kind import Details
 from leakguard._core.ledger import Finding, Origin, Owner
-from leakguard._runtime.places import USER, Place
+from leakguard._cpython.places import USER, Place
 
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")  # only Python 3.11 gives them frames
 _OWN_CALLERS = 3

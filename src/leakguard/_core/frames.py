@@ -5,9 +5,9 @@ from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
+from leakguard._cpython.places import Place, is_installed
+from leakguard._cpython.system import source_line
 from leakguard._model import Frame
-from leakguard._runtime.places import Place, is_installed
-from leakguard._runtime.system import source_line
 
 
 class OwnCode(NamedTuple):

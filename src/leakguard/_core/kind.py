@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 from leakguard._core.ledger import AnyOrigin, Origin, Owner, Owners, Table, Watch
-from leakguard._runtime.names import Target
-from leakguard._runtime.places import Place
+from leakguard._cpython.names import Target
+from leakguard._cpython.places import Place
 
 if TYPE_CHECKING:
     from leakguard._core.session import Session

@@ -10,9 +10,9 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from leakguard._core.frames import Frames, OwnCode
+from leakguard._cpython.places import Place
+from leakguard._cpython.real import FREE_THREADED
 from leakguard._model import DEFAULT_GRACE, Options, Passing, Raised
-from leakguard._runtime.places import Place
-from leakguard._runtime.real import FREE_THREADED
 
 if TYPE_CHECKING:
     from leakguard._core.session import Session

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from leakguard._core.ledger import Owner, next_serial
-from leakguard._runtime import loops, stacks
-from leakguard._runtime.loops import Loop, is_idle
-from leakguard._runtime.patches import Function
-from leakguard._runtime.real import RLock, get_ident, getframe
-from leakguard._runtime.tasks import SHUTDOWN_STEPS, hook_runners_list, unfinished_on
+from leakguard._cpython import loops, stacks
+from leakguard._cpython.loops import Loop, is_idle
+from leakguard._cpython.patches import Function
+from leakguard._cpython.real import RLock, get_ident, getframe
+from leakguard._cpython.tasks import SHUTDOWN_STEPS, hook_runners_list, unfinished_on
 
 if TYPE_CHECKING:
     from leakguard._core.session import Session

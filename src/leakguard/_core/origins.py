@@ -9,9 +9,9 @@ from typing import Any
 
 from leakguard._core.ledger import AnyOrigin, Origin, Owners, Table, next_serial
 from leakguard._core.sites import Sites
-from leakguard._runtime.places import RUNNER, Place
-from leakguard._runtime.real import get_ident, getframe, running_loop
-from leakguard._runtime.tasks import context_of, current_task
+from leakguard._cpython.places import RUNNER, Place
+from leakguard._cpython.real import get_ident, getframe, running_loop
+from leakguard._cpython.tasks import context_of, current_task
 
 # A loop callback has no current task, so only its context says who scheduled it. Tests can see a context
 # variable, so OWNERS is bound only where a callback could otherwise be blamed on the wrong test.

@@ -13,11 +13,11 @@ from leakguard._core.kind import Kind
 from leakguard._core.ledger import Origin, Owner, Owners, Table, Watch
 from leakguard._core.loops import Loops
 from leakguard._core.origins import Origins, with_blocks
+from leakguard._cpython.loops import Loop
+from leakguard._cpython.patches import Patches
+from leakguard._cpython.real import RLock
+from leakguard._cpython.system import working_folder
 from leakguard._model import DEFAULT_KINDS
-from leakguard._runtime.loops import Loop
-from leakguard._runtime.patches import Patches
-from leakguard._runtime.real import RLock
-from leakguard._runtime.system import working_folder
 
 AnyKind = TypeVar("AnyKind", bound=Kind[Any])
 _lock = RLock()

@@ -5,8 +5,8 @@ from typing import Any
 
 from leakguard._core.frames import OwnCode
 from leakguard._core.ledger import Origin
-from leakguard._runtime import tracers
-from leakguard._runtime.places import ENTRY, LOOP, PLUMBING, USER, Place, module_of, role_of
+from leakguard._cpython import tracers
+from leakguard._cpython.places import ENTRY, LOOP, PLUMBING, USER, Place, module_of, role_of
 
 _TEARDOWNS = ("tearDown", "asyncTearDown", "tearDownClass", "teardown_method", "teardown_function", "teardown_class")
 _DEPTH = range(200)

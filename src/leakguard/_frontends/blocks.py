@@ -5,10 +5,10 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast, overload
 
+from leakguard import _values as values
 from leakguard._core.session import import_kinds
 from leakguard._exempt.libraries import library_entries
 from leakguard._exempt.verdict import Tally
-from leakguard._frontends import values
 from leakguard._judge import waiting
 from leakguard._judge.blocks import Block
 from leakguard._model import DEFAULT_GRACE, DEFAULT_KINDS, KINDS, Leak, Record

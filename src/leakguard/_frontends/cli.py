@@ -9,9 +9,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NoReturn, TextIO
 
+from leakguard import _values as values
+from leakguard._exempt.file import DEFAULT_NAME, Exemptions, relative
 from leakguard._exempt.merge import merge
-from leakguard._frontends import outputs, values
-from leakguard._frontends.exemptions import DEFAULT_NAME, Exemptions, relative
+from leakguard._frontends import outputs
 from leakguard._model import DEFAULT_GRACE, DEFAULT_KINDS, InputError, Options, Record, Rules, Verdict
 from leakguard._report import github, json, markdown, terminal
 from leakguard._report.words import plain

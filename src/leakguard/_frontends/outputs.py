@@ -6,19 +6,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from leakguard._files import check_folder, is_stream, replace_file
+from leakguard._files import CODE, check_folder, is_code, is_stream, replace_file
 from leakguard._model import InputError, Record, Verdict
 
-# Refused by name, since such a file may be empty or not there yet.
-_CODE = (".py", ".pyi", ".pyx", ".ipynb", ".ini", ".cfg", ".yaml", ".yml")
 _PROJECT_PAGES = ("readme", "changelog", "changes", "contributing", "license")
 _FORGOTTEN = "was the option's value left out?"
-
-
-def is_code(path: Path, suffixes: tuple[str, ...] = _CODE) -> bool:
-    """Whether its name, or that of what it links to, is a source or configuration file's, or a node id."""
-    names = (os.fspath(path), os.path.realpath(path))
-    return any(name.partition("::")[0].lower().endswith(suffixes) for name in names)
 
 
 def claim_json(path: Path, exemptions: Path) -> None:
@@ -74,7 +66,7 @@ def _check_name(path: Path, exemptions: Path) -> None:
         raise _refusal(path, f"{blocker} is not a folder")
     if _same(path, exemptions):
         raise _refusal(path, "it is the exemption file")
-    if is_code(path, (*_CODE, ".toml")):
+    if is_code(path, (*CODE, ".toml")):
         raise _refusal(path, f"it is a source or configuration file; {_FORGOTTEN}")
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from types import FrameType
 
 from leakguard._core.ledger import Owner, Watch
+from leakguard._core.project import own_code
 from leakguard._core.session import close_watch
+from leakguard._cpython.places import USER, role_of
 from leakguard._frontends.abandon import Abandoned
-from leakguard._frontends.project import own_code
 from leakguard._judge import records
 from leakguard._model import InputError, Options, Record
-from leakguard._runtime.places import USER, role_of
 
 _INTERRUPTED = 128 + signal.SIGINT
 

@@ -8,8 +8,8 @@ from leakguard._core import session
 from leakguard._core.findings import fields_of
 from leakguard._core.ledger import Owner
 from leakguard._judge.records import owner_fields
+from leakguard._kinds.process.hooks import remember_targets
 from leakguard._model import DEFAULT_KINDS, Leak
-from leakguard._runtime.processes import remember_targets
 
 session.import_kinds(DEFAULT_KINDS)  # now, and not where a test's mocks would see it
 Identity = weakref.ref[object] | int  # a pid for a process. An object has one plain weak reference at a time.

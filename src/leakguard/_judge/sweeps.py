@@ -5,11 +5,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from leakguard._core import shutdown
 from leakguard._core.kind import Kind
 from leakguard._core.ledger import Origin
 from leakguard._core.session import Session
-from leakguard._judge import waiting
+from leakguard._judge import shutdown, waiting
 from leakguard._judge.catch_all import CatchAll
 from leakguard._judge.suspects import Suspect, Trial
 

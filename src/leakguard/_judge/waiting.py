@@ -7,8 +7,8 @@ see it and a frozen clock cannot stall it.
 from collections.abc import Iterable
 
 from leakguard._core.ledger import Owner
-from leakguard._core.schedulers import Schedulers, checkpoint, running_loop
 from leakguard._judge.grace import Grace
+from leakguard._judge.schedulers import Schedulers, checkpoint, running_loop
 from leakguard._judge.suspects import Suspect, Trial
 from leakguard._model import DEFAULT_GRACE
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Set
 from typing import Any
 
 from leakguard._core.ledger import Origin, Owners, Table
-from leakguard._runtime import system
+from leakguard._cpython import system
 
 
 class Listed:

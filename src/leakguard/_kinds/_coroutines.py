@@ -3,8 +3,8 @@
 import types
 
 from leakguard._core.kind import Details
-from leakguard._runtime import names, stacks
-from leakguard._runtime.places import Place
+from leakguard._cpython import names, stacks
+from leakguard._cpython.places import Place
 
 
 def describe_coroutine(coroutine: object, target: names.Target, name: str) -> Details:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from leakguard._core.ledger import Origin
-from leakguard._runtime import loops, names, tasks, tracers
-from leakguard._runtime.places import RUNNER, USER, Place
+from leakguard._cpython import loops, names, tasks, tracers
+from leakguard._cpython.places import RUNNER, USER, Place
 
 _UNKNOWN = names.Target("<callback>", True)
 

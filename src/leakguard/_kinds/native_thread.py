@@ -5,9 +5,10 @@ from typing import Any
 from leakguard._core.kind import Details, Kind
 from leakguard._core.ledger import Origin
 from leakguard._core.session import Session
+from leakguard._cpython import names
+from leakguard._cpython.real import OWN_THREADS, Real
 from leakguard._kinds._census import Census
-from leakguard._runtime import names, threads
-from leakguard._runtime.real import OWN_THREADS, Real
+from leakguard._kinds.thread import hooks as threads
 
 _TARGET = names.Target("<native thread>", True)
 

@@ -8,9 +8,9 @@ from typing import Any
 from leakguard._core.kind import Details, Kind
 from leakguard._core.ledger import Origin
 from leakguard._core.session import Session
+from leakguard._cpython import loops, names
+from leakguard._cpython.real import Real, getframe
 from leakguard._kinds._census import Census, Listed
-from leakguard._runtime import loops, names
-from leakguard._runtime.real import Real, getframe
 
 _TARGET = names.Target("socket.socket", True)
 _Socket = socket.socket

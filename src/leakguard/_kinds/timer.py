@@ -7,9 +7,10 @@ from typing import Any
 from leakguard._core.kind import Kind
 from leakguard._core.ledger import Origin
 from leakguard._core.session import Session
-from leakguard._runtime import clients, loops, names
-from leakguard._runtime.places import USER, role_of
-from leakguard._runtime.real import getframe
+from leakguard._cpython import loops, names
+from leakguard._cpython.places import USER, role_of
+from leakguard._cpython.real import getframe
+from leakguard._kinds.resource import hooks as clients
 
 
 def kinds(session: Session) -> list[Kind[Any]]:

@@ -10,8 +10,8 @@ from leakguard._core.ledger import Origin, next_serial
 from leakguard._core.session import Session
 from leakguard._kinds.process import Processes
 from leakguard._kinds.thread import Threads
+from leakguard._kinds.thread import hooks as threads
 from leakguard._monitor.starts import Starts, Tally
-from leakguard._runtime import threads
 
 _BETWEEN_PAUSES = 1000
 

@@ -17,7 +17,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from leakguard._runtime.real import Real
+from leakguard._cpython.real import Real
 
 IS_SUPPORTED = hasattr(socket, "AF_UNIX")
 _ABSTRACT = sys.platform == "linux"

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
 
-from leakguard._frontends import values
-from leakguard._frontends.exemptions import DEFAULT_NAME, Exemptions
-from leakguard._frontends.project import own_code
+from leakguard import _values as values
+from leakguard._core.project import own_code
+from leakguard._cpython.real import RLock, off_loop
+from leakguard._exempt.file import DEFAULT_NAME, Exemptions
 from leakguard._model import InputError
+from leakguard._monitor.hooks import hook_fork, hook_spawn
 from leakguard._monitor.proofs import Effort
 from leakguard._monitor.run import Run, log
 from leakguard._monitor.sampler import Settings
 from leakguard._monitor.site import Site
-from leakguard._runtime.real import RLock, off_loop
-from leakguard._runtime.workers import hook_fork, hook_spawn
 
 DEFAULT_INTERVAL = 10.0
 _ON_REQUEST = Effort(10_000, sys.maxsize)

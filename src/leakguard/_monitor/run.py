@@ -7,13 +7,13 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 
+from leakguard._cpython.real import Real, RLock, off_loop, running_loop
 from leakguard._monitor import document, endpoint, text
 from leakguard._monitor.proofs import Effort
 from leakguard._monitor.sampler import Sampler, Settings
 from leakguard._monitor.site import Process, Site
 from leakguard._report.terminal import OUR_FAULT
 from leakguard._report.words import plain
-from leakguard._runtime.real import Real, RLock, off_loop, running_loop
 
 log = logging.getLogger("leakguard.monitor")
 

@@ -15,6 +15,8 @@ from leakguard._core.frames import OwnCode
 from leakguard._core.kind import Details
 from leakguard._core.ledger import Origin, Owner, Watch
 from leakguard._core.session import close_watch
+from leakguard._cpython import names, tasks
+from leakguard._cpython.real import FREE_THREADED, Real, running_loop
 from leakguard._exempt.verdict import Tally
 from leakguard._judge import records
 from leakguard._kinds._coroutines import describe_coroutine
@@ -24,8 +26,7 @@ from leakguard._monitor.growth import horizon
 from leakguard._monitor.history import History
 from leakguard._monitor.proofs import Effort, Proofs
 from leakguard._monitor.site import Point, Process, Site
-from leakguard._runtime import names, stuck, tasks
-from leakguard._runtime.real import FREE_THREADED, Real, running_loop
+from leakguard._waits.hooks import stuck
 
 Key = tuple[str, str, Frame | None]
 _RUN_FOR_EVER = ("asyncio.Future", "asyncio.Event.wait")

@@ -8,11 +8,11 @@ from typing import Any
 from leakguard._core.kind import Kind
 from leakguard._core.ledger import Origin
 from leakguard._core.session import Session
+from leakguard._cpython import names, tracers
+from leakguard._cpython.real import Real
 from leakguard._kinds.process import Processes
 from leakguard._kinds.task import Tasks
 from leakguard._model import DEFAULT_KINDS
-from leakguard._runtime import names, tracers
-from leakguard._runtime.real import Real
 
 _MOST_SITES, _MOST_CODES = 5000, 20_000  # a program may compile code for ever
 _NOTHING: Any = None, None, None

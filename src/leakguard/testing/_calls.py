@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from leakguard._runtime.real import Real, get_ident, off_loop, set_running_loop
+from leakguard._cpython.real import Real, get_ident, off_loop, set_running_loop
 
 Method = Callable[[], Any]
 

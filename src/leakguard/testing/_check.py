@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from leakguard._frontends import values
+from leakguard import _values as values
 from leakguard._frontends.blocks import LeakError, leaks_in
 from leakguard._judge import waiting
 from leakguard._judge.blocks import Block

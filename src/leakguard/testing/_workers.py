@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from leakguard._core.schedulers import checkpoint, running_loop
 from leakguard._judge import waiting
 from leakguard._judge.blocks import Block
+from leakguard._judge.schedulers import checkpoint, running_loop
 from leakguard._judge.suspects import Suspect, Trial
 from leakguard._model import DEFAULT_GRACE
 

@@ -2,7 +2,7 @@
 
 from types import FrameType
 
-from leakguard._runtime.places import RUNNER, USER, module_of, role_of
+from leakguard._cpython.places import RUNNER, USER, module_of, role_of
 
 # A plugin that implements one of these runs the user's tests and fixtures from inside it.
 _HOOKS_AROUND_USERS_CODE = ("pytest_fixture_setup", "pytest_pyfunc_call", "pytest_runtest_call")

@@ -89,9 +89,9 @@ def _start(config: pytest.Config, flags: object) -> object:
     if _LOADED in config.stash or not (flagged or config.pluginmanager.has_plugin("leakguard")):
         return None
     config.stash[_LOADED] = True
-    from leakguard._runtime import pytest_internals
+    from leakguard._frontends.pytest import hooks
 
-    pytest_internals.stop_rewriting_asserts(config, "leakguard")
+    hooks.stop_rewriting_asserts(config, "leakguard")
     from leakguard._frontends.pytest.plugin import Run
 
     return Run(config, flags)

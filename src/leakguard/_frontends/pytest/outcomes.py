@@ -5,27 +5,27 @@ from collections.abc import Iterator
 
 import pytest
 
+from leakguard._frontends.pytest import hooks
 from leakguard._model import Leak, Verdict
 from leakguard._report import summary, terminal
 from leakguard._report.groups import blame_of
 from leakguard._report.words import plain
-from leakguard._runtime import pytest_internals
 
 
 def show_failure(config: pytest.Config, verdict: Verdict) -> None:
     offending = verdict.offending if verdict.enforced else []
     late = [leak for leak in offending if not leak.errored]
     others = list(_other_errors(verdict))
-    if pytest_internals.junit_is_green(config):  # whatever became of the tests' errors, it must not stay so
+    if hooks.junit_is_green(config):  # whatever became of the tests' errors, it must not stay so
         unshown = offending
     else:
         # A test that xfailed, or passed on a rerun, has no failure in the file for its leaks to hide behind.
         files = verdict.record.files.values()
         failed = {test for file in files for test, outcome in file.tests.items() if outcome == "failed"}
         unshown = [leak for leak in late if not (leak.after_failure and leak.test in failed)]
-    pytest_internals.add_to_junit(config, itertools.chain(_leak_errors(unshown, verdict), others))
+    hooks.add_to_junit(config, itertools.chain(_leak_errors(unshown, verdict), others))
     for word, number in (("leaked", len(late)), ("leakguard failed", len(others))):
-        pytest_internals.add_to_last_line(config, word, [_error(word, "leakguard: see its summary")] * number)
+        hooks.add_to_last_line(config, word, [_error(word, "leakguard: see its summary")] * number)
 
 
 def _leak_errors(leaks: list[Leak], verdict: Verdict) -> Iterator[pytest.TestReport]:

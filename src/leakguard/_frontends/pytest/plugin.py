@@ -9,14 +9,14 @@ import pytest
 
 from leakguard._core.findings import in_bulk
 from leakguard._core.ledger import Owner, Watch
+from leakguard._core.project import own_code
 from leakguard._core.session import close_watch
+from leakguard._exempt.file import DEFAULT_NAME, Exemptions, relative
 from leakguard._exempt.merge import merge
 from leakguard._exempt.verdict import Tally
 from leakguard._frontends import outputs
 from leakguard._frontends.abandon import Abandoned
-from leakguard._frontends.exemptions import DEFAULT_NAME, Exemptions, relative
-from leakguard._frontends.project import own_code
-from leakguard._frontends.pytest import xdist
+from leakguard._frontends.pytest import hooks, xdist
 from leakguard._frontends.pytest.machinery import is_plugins_own
 from leakguard._frontends.pytest.settings import Settings
 from leakguard._frontends.pytest.suite import Suite, with_uncollected
@@ -25,7 +25,6 @@ from leakguard._judge import records
 from leakguard._model import InputError, Record, Verdict
 from leakguard._report import github, terminal
 from leakguard._report.words import plain
-from leakguard._runtime import pytest_internals
 
 _CUT_SHORT = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
 _MARKUP = {
@@ -51,7 +50,7 @@ class Run:
         except InputError as error:
             raise pytest.UsageError(f"leakguard: {plain(str(error))}") from None
         self._config = config
-        self._owns_process = pytest_internals.owns_process()
+        self._owns_process = hooks.owns_process()
         self._inbox = xdist.Inbox()
         self._unprinted: list[terminal.Line] = []
         self._watch = Watch(

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from leakguard._frontends import outputs, values
-from leakguard._frontends.exemptions import DEFAULT_NAME, Action
+from leakguard import _values as values
+from leakguard._exempt.file import DEFAULT_NAME, Action
+from leakguard._frontends import outputs
+from leakguard._frontends.pytest import hooks
 from leakguard._model import DEFAULT_GRACE, DEFAULT_KINDS, InputError, Options, Rules
-from leakguard._runtime import pytest_internals
 
 SCOPES = ("session", "package", "module", "class", "test", "function")
 
@@ -119,7 +120,7 @@ class Settings:
                 errors.append(error)
                 if not toml_types:
                     raise InputError(f"{key}: {errors[0]}") from None
-                pytest_internals.redeclare_ini(self._config, key, toml_types.pop(0))
+                hooks.redeclare_ini(self._config, key, toml_types.pop(0))
 
     def _path(self, name: str) -> Path | None:
         """A flag's path starts from where pytest was called, and an ini key's from its file."""

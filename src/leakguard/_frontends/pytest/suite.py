@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from leakguard._exempt.file import relative
 from leakguard._exempt.matching import is_under
-from leakguard._frontends.exemptions import relative
 from leakguard._model import Collected, Entry, Outcome, Record, TestFile
 
 

@@ -11,6 +11,7 @@ from leakguard._core.findings import in_bulk
 from leakguard._core.ledger import Owner, Watch
 from leakguard._core.session import Session
 from leakguard._exempt.verdict import Tally
+from leakguard._frontends.pytest.hooks import TESTS_OWN_LOOP
 from leakguard._frontends.pytest.scopes import Scopes
 from leakguard._frontends.pytest.settings import Policy, Settings
 from leakguard._frontends.pytest.suite import Suite
@@ -18,7 +19,6 @@ from leakguard._judge import catch_all, records, waiting
 from leakguard._judge.suspects import Trial, note_stragglers
 from leakguard._model import InputError, Outcome
 from leakguard._report.terminal import error_text
-from leakguard._runtime.pytest_internals import TESTS_OWN_LOOP
 
 
 class Tracker:

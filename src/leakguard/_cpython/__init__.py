@@ -1,0 +1,1 @@
+"""What several features need of CPython, uvloop and trio, their private names included."""

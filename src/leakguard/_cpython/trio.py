@@ -1,0 +1,80 @@
+"""trio's tasks: where they can be seen to start, and the moment before `trio.run` cancels its system tasks."""
+
+import gc
+import sys
+from collections.abc import Callable, Coroutine
+from types import FrameType
+from typing import Any
+
+from leakguard._cpython.patches import Function, Patches
+from leakguard._cpython.places import USER, module_of, role_of
+
+_RUN = "trio._core._run"
+Judgement = Callable[[], Coroutine[Any, Any, None]]
+
+
+def hook(patches: Patches, spawned: Callable[[Any, bool], None], ending: Callable[[Any], Judgement | None]) -> None:
+    """`spawned(task, is_system)` hears of each task. What `ending(runner)` returns is run after the main task."""
+
+    def make(original: Function) -> Function:
+        def task_exited(runner: Any, task: Any, outcome: object) -> object:
+            if task is runner.main_task and patches.active:
+                with patches:
+                    if (judgement := ending(runner)) is not None:
+                        runner.spawn_impl(judgement, (), task.parent_nursery, "leakguard")
+            try:
+                return original(runner, task, outcome)
+            finally:
+                del outcome, task
+
+        return task_exited
+
+    def apply(module: Any) -> None:
+        patches.after(module.Runner, "spawn_impl", lambda task, _, kwargs: spawned(task, "system_task" in kwargs))
+        patches.wrap(module.Runner, "task_exited", make)
+
+    patches.when_imported(_RUN, "trio's tasks", apply)
+
+
+def is_users_call(frame: FrameType | None) -> bool:
+    """Whether it is a user or a library that calls `spawn_system_task` on this stack, and not trio or anyio."""
+    while frame is not None and (
+        frame.f_code.co_name == "spawn_system_task" or module_of(frame).startswith("leakguard._")
+    ):
+        frame = frame.f_back
+    return frame is not None and role_of(frame) == USER
+
+
+def _here(name: str) -> Any:
+    return getattr(getattr(sys.modules.get(_RUN), "GLOBAL_RUN_CONTEXT", None), name, None)
+
+
+def current_task() -> Any:
+    return _here("task")
+
+
+def current_runner() -> Any:
+    return _here("runner")
+
+
+def runner_of(task: Any) -> Any:
+    return task._runner
+
+
+def is_pending(task: Any) -> bool:
+    return task in task._runner.tasks
+
+
+def is_machinery(task: Any) -> bool:
+    """Whether it is one of the two that every run has."""
+    return task.parent_nursery is None or task.name == "<TrioToken.run_sync_soon task>"
+
+
+def everywhere() -> list[Any]:
+    cls = getattr(sys.modules.get(_RUN), "Runner", None)
+    runners = [each for each in gc.get_objects() if type(each) is cls] if cls else []
+    return [task for runner in runners for task in runner.tasks.copy()]
+
+
+async def checkpoint() -> None:
+    await sys.modules["trio"].lowlevel.checkpoint()

@@ -1,0 +1,73 @@
+"""What the interpreter waits for as it exits."""
+
+import atexit
+import multiprocessing.process
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from leakguard._cpython.real import Real
+
+_FROM_MAIN, _FROM_THREADING, _FROM_DAEMON = 1, 3, 6  # _PyThreadState_WHENCE_*
+_THREADING: dict[str, Any] = vars(threading)
+exit_now = os._exit
+
+
+class _Forgetful(set[object]):
+    def add(self, element: object) -> None:
+        pass
+
+
+def replace_shutdown(replacement: Callable[[Callable[[], None]], None]) -> None:
+    """At exit, call `replacement(begin)` in place of the join of all threads. `begin` does the rest of that step."""
+    original, pid = _THREADING["_shutdown"], os.getpid()  # the interpreter looks it up by name as it exits
+
+    def begin() -> None:
+        _THREADING["_thread_shutdown"], _THREADING["_shutdown_locks"] = lambda: None, _Forgetful()
+        original()
+
+    _THREADING["_shutdown"] = lambda: replacement(begin) if os.getpid() == pid else original()
+
+
+def forget_worker(thread: object) -> None:
+    """Keep `concurrent.futures` from joining it."""
+    getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", {}).pop(thread, None)
+
+
+def forget_process(process: object) -> None:
+    """Keep `multiprocessing` from joining it."""
+    vars(multiprocessing.process)["_children"].discard(process)
+
+
+def forget_threads() -> None:
+    """Make daemons of all other threads. From Python 3.15 the interpreter spins at exit until only daemons are left."""
+    if sys.version_info < (3, 15):
+        return
+    import ctypes
+
+    class State(ctypes.Structure):
+        """How `PyThreadState` begins."""
+
+        _fields_ = [(name, ctypes.c_void_p) for name in ("prev", "next", "interp", "eval_breaker")]
+        _fields_ += [(name, ctypes.c_int) for name in ("status", "holds_gil", "gil_requested", "whence")]
+
+    ours = State.from_address(ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))())
+    if ours.whence != _FROM_MAIN:
+        return  # the layout has changed
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # a thread that got the GIL could end, and free its state as we read it
+    Real.sleep(2 * interval)  # one that is already waiting for the GIL would still ask for it
+    try:
+        address = ours.prev  # newer threads come first
+        while address:
+            if (state := State.from_address(address)).whence == _FROM_THREADING:
+                state.whence = _FROM_DAEMON
+            address = state.prev
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def run_exit_hooks() -> None:
+    atexit._run_exitfuncs()

@@ -1,0 +1,1 @@
+"""Times the steps of each loop, and samples the long ones."""

@@ -1,0 +1,68 @@
+"""Marks a child so that its descendants can be found after their parents have exited.
+
+The mark is the soft limit on file locks. Linux passes it on through `fork` and `exec`, shows it to the same user, and
+has not enforced it since 2.4.25. So it changes nothing for the child, unlike a variable in its environment.
+"""
+
+import contextlib
+import sys
+from typing import Any
+
+from leakguard._cpython import system
+from leakguard._cpython.real import Real
+
+_LOCKS = 10  # RLIMIT_LOCKS, which the resource module does not name
+_PER_PROCESS = 1 << 36
+
+if sys.platform == "linux":
+    from resource import RLIM_INFINITY, getrlimit, prlimit, setrlimit
+else:
+    RLIM_INFINITY = getrlimit = prlimit = setrlimit = None
+
+
+class Marks:
+    def __init__(self) -> None:
+        self._usual = getrlimit(_LOCKS) if sys.platform == "linux" else None
+        self.possible = self._usual is not None and self._usual[1] == RLIM_INFINITY
+        # With the time in it, the orphans of an earlier process that had our pid are not taken for ours.
+        self._base = Real.getpid() * _PER_PROCESS
+        self._salt = int(Real.clock() * 1000)
+
+    def make(self, serial: int) -> int:
+        return self._base + (self._salt * 1_000_003 + serial) % _PER_PROCESS
+
+    def wear(self, mark: int | None) -> None:
+        """The children that start from now on inherit `mark`."""
+        if self._usual is not None and self.possible:
+            setrlimit(_LOCKS, self._usual if mark is None else (mark, RLIM_INFINITY))
+
+    def bearers(self) -> dict[int, int] | None:
+        """The mark of each other process that has one of ours, by its pid. None if we cannot look now."""
+        if (pids := system.ask(_pids)) is None:
+            return None
+        found = {}
+        for pid in pids:
+            with contextlib.suppress(OSError):  # it has ended, or is another user's
+                if 0 <= (mark := prlimit(pid, _LOCKS)[0]) - self._base < _PER_PROCESS and pid != Real.getpid():
+                    found[pid] = mark
+        return found
+
+
+def _pids() -> list[int]:
+    import psutil
+
+    return psutil.pids()
+
+
+def facts_of(pid: int) -> tuple[Any, int, list[str]] | None:
+    """psutil's handle on a running process, its parent's pid and its command."""
+
+    def ask() -> tuple[Any, int, list[str]] | None:
+        import psutil
+
+        with contextlib.suppress(psutil.Error, OSError):
+            if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+                return process, process.ppid(), process.cmdline() or [process.name()]
+        return None
+
+    return system.ask(ask)

@@ -1,1 +1,0 @@
-"""Every private name of CPython, uvloop, trio, anyio and pytest that leakguard uses."""

@@ -1,0 +1,1 @@
+"""Who waits for whom, and the proof that a task is stuck."""

@@ -1,0 +1,1 @@
+"""What asyncio, anyio and trio keep private about waits."""
