@@ -35,7 +35,13 @@ KINDS: Mapping[str, KindInfo] = {
     ),
     "unawaited": KindInfo("all", "coroutine", "{} never awaited", "add the await, or make it a task", "called at"),
     "blocking": KindInfo("all", "step", "{} held the loop", "use an async call, or asyncio.to_thread", at="held at"),
+    "cancellation": KindInfo(
+        None, "cancellation", "{} left something behind", "give it back in a finally, or start it in a TaskGroup"
+    ),
+    "growth": KindInfo(None, "holder", "{} that grew with each round", "remove what each round adds, or bound it"),
 }
+BASIC_KINDS = ("task", "thread", "process")  # blame passes through them, and snapshots list them
+TRIAL_KINDS = ("cancellation", "growth")  # found by running a test again, not by watching it
 DEFAULT_KINDS = tuple(name for name, kind in KINDS.items() if kind.preset == "default")
 PRESETS = {"default": DEFAULT_KINDS, "all": tuple(name for name, kind in KINDS.items() if kind.preset)}
 DEFAULT_GRACE = 0.5
@@ -107,6 +113,10 @@ class Leak:
     error: str | None = None
     seconds: float | None = None
     shard: str | None = None
+    cancelled_at: Frame | None = None
+    left: str | None = None
+    held_by: str | None = None
+    replay: str | None = None
 
     def _but(self, changes: dict[str, object]) -> "Leak":
         """Like `dataclasses.replace`, and many times faster. Leaks come in crowds."""
@@ -162,6 +172,15 @@ class Raised(NamedTuple):
     error: str
 
 
+class Hang(NamedTuple):
+    """A wait report that was made during a run."""
+
+    cause: Literal["deadlock", "slow", "timeout", "signal"]
+    test: str | None
+    report: str
+    at: Frame | None  # the line of own code at which the test waited
+
+
 class TestFile(NamedTuple):
     """How much of a test file was collected, and how each of its tests went, in collection order."""
 
@@ -188,6 +207,9 @@ class Record(NamedTuple):
     blind: bool = False  # some of that is for a hook point that is missing or dead
     swept: Mapping[str, int] = MappingProxyType({})  # "file:line" of a user's sweep, to the tasks that only it ended
     incomplete: bool = False  # the run was refused, interrupted or killed
+    hangs: tuple[Hang, ...] = ()
+    trials: Mapping[str, int] = MappingProxyType({})  # how many ran, by kind
+    untried: Mapping[str, tuple[str, ...]] = MappingProxyType({})  # a reason, to the tests that it kept from a trial
 
     @property
     def gaps(self) -> list[str]:

@@ -17,7 +17,7 @@ from leakguard._cpython.loops import Loop
 from leakguard._cpython.patches import Patches
 from leakguard._cpython.real import RLock
 from leakguard._cpython.system import working_folder
-from leakguard._model import DEFAULT_KINDS
+from leakguard._model import BASIC_KINDS, TRIAL_KINDS
 
 AnyKind = TypeVar("AnyKind", bound=Kind[Any])
 _lock = RLock()
@@ -52,7 +52,7 @@ class Session:
         self.around_fork: dict[str, Callable[[], None]] = {}  # called in the parent, "before" and "after"
         self._blind: set[str] = set()
         self._outer_runs: list[tuple[Owners, Callable[..., bool] | None]] = []
-        self._load(DEFAULT_KINDS)  # whichever are watched, since blame passes through them all
+        self._load(BASIC_KINDS)  # whichever are watched, since blame passes through them all
 
     def _load(self, names: Iterable[str]) -> list[Kind[Any]]:
         kinds = [kind for module in import_kinds(names) for kind in module.kinds(self)]
@@ -140,7 +140,8 @@ class Session:
 
 
 def import_kinds(names: Iterable[str]) -> list[Any]:
-    return [importlib.import_module(f"leakguard._kinds.{name.replace('-', '_')}") for name in names]
+    watched = (name.replace("-", "_") for name in names if name not in TRIAL_KINDS)
+    return [importlib.import_module(f"leakguard._kinds.{name}") for name in watched]
 
 
 def current() -> Session | None:

@@ -9,9 +9,9 @@ from leakguard._core.findings import fields_of
 from leakguard._core.ledger import Owner
 from leakguard._judge.records import owner_fields
 from leakguard._kinds.process.hooks import remember_targets
-from leakguard._model import DEFAULT_KINDS, Leak
+from leakguard._model import BASIC_KINDS, Leak
 
-session.import_kinds(DEFAULT_KINDS)  # now, and not where a test's mocks would see it
+session.import_kinds(BASIC_KINDS)  # now, and not where a test's mocks would see it
 Identity = weakref.ref[object] | int  # a pid for a process. An object has one plain weak reference at a time.
 
 
@@ -51,9 +51,9 @@ def _key(identity: Identity) -> tuple[str, int]:
 
 def _inventory() -> Iterator[tuple[Identity, Leak | None]]:
     """None stands for machinery, and for the caller's own task and thread."""
-    reader = Owner(session.watch_here(frozenset(DEFAULT_KINDS)))
+    reader = Owner(session.watch_here(frozenset(BASIC_KINDS)))
     for kind in (session.current() or session.Session()).kinds:
-        for thing, origin in kind.existing() if kind.name in DEFAULT_KINDS else ():
+        for thing, origin in kind.existing() if kind.name in BASIC_KINDS else ():
             leak, identity = None, kind.identity(thing)
             is_shown = origin.owners is not None and not kind.is_caller(thing) and kind.is_running(origin, thing)
             if is_shown and (details := kind.describe(origin, thing)) is not None:

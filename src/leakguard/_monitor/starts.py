@@ -12,7 +12,7 @@ from leakguard._cpython import names, tracers
 from leakguard._cpython.real import Real
 from leakguard._kinds.process import Processes
 from leakguard._kinds.task import Tasks
-from leakguard._model import DEFAULT_KINDS
+from leakguard._model import BASIC_KINDS
 
 _MOST_SITES, _MOST_CODES = 5000, 20_000  # a program may compile code for ever
 _NOTHING: Any = None, None, None
@@ -38,7 +38,7 @@ class Starts:
         self.tasks = session.kind(Tasks)
         # A process pool does not say which worker has a job, so only its workers are listed.
         unplaced = session.kind(Processes).jobs
-        self.kinds = [kind for kind in session.kinds if kind.name in DEFAULT_KINDS and kind is not unplaced]
+        self.kinds = [kind for kind in session.kinds if kind.name in BASIC_KINDS and kind is not unplaced]
         self.tallies: dict[object, Tally] = {}
         # By code and instruction. Where the code wraps another coroutine, a way to name that takes the tally's place.
         self._by_code: dict[tuple[int, object], tuple[object, Tally | Callable[[Any], str]]] = {}

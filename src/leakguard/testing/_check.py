@@ -8,7 +8,7 @@ from leakguard import _values as values
 from leakguard._frontends.blocks import LeakError, leaks_in
 from leakguard._judge import waiting
 from leakguard._judge.blocks import Block
-from leakguard._model import DEFAULT_GRACE, DEFAULT_KINDS
+from leakguard._model import BASIC_KINDS, DEFAULT_GRACE
 from leakguard._report.terminal import error_text
 from leakguard.testing._calls import Caller, Hung
 from leakguard.testing._workers import Workers
@@ -73,7 +73,7 @@ class _Check:
 
     async def run(self, steps: list[str]) -> None:
         """One sequence, on a fresh service."""
-        block, caller = Block(frozenset(DEFAULT_KINDS), DEFAULT_GRACE), Caller(self._timeout)
+        block, caller = Block(frozenset(BASIC_KINDS), DEFAULT_GRACE), Caller(self._timeout)
         workers = Workers(block, caller.tasks)
         try:
             await caller.supervise(self._drive(steps, caller, workers))
