@@ -26,14 +26,14 @@ KINDS: Mapping[str, KindInfo] = {
     "task": KindInfo("default", "task"),
     "thread": KindInfo("default", "thread"),
     "process": KindInfo("default", "process"),
-    "timer": KindInfo("all", "timer"),
+    "timer": KindInfo(None, "timer"),
     "socket": KindInfo(None, "socket"),
     "native-thread": KindInfo(None, "native-thread"),
-    "resource": KindInfo("all", "resource", "{} that nobody closed", "close it, or use a with block", "opened at"),
+    "resource": KindInfo("default", "resource", "{} that nobody closed", "close it, or use a with block", "opened at"),
     "exception": KindInfo(
-        "all", "exception", "{} raised and nobody looked", "catch it, or await the task", at="raised at"
+        "default", "exception", "{} raised and nobody looked", "catch it, or await the task", at="raised at"
     ),
-    "unawaited": KindInfo("all", "coroutine", "{} never awaited", "add the await, or make it a task", "called at"),
+    "unawaited": KindInfo("default", "coroutine", "{} never awaited", "add the await, or make it a task", "called at"),
     "blocking": KindInfo("all", "step", "{} held the loop", "use an async call, or asyncio.to_thread", at="held at"),
     "cancellation": KindInfo(
         None, "cancellation", "{} left something behind", "give it back in a finally, or start it in a TaskGroup"

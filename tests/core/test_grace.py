@@ -2,7 +2,7 @@
 
 import pytest
 
-from leakguard._core.kind import Kind
+from leakguard._core.kind import Living
 from leakguard._core.ledger import Origin, Owner, Watch
 from leakguard._cpython.names import Target
 from leakguard._judge.grace import BURST, HANDOVER, Grace
@@ -14,8 +14,11 @@ class Thing:
         self.function, self.alive, self.describable = function, True, True
 
 
-class FakeKind(Kind):
-    name, collectable = "fake", False
+class FakeKind(Living):
+    name, loop = "fake", "a loop"
+
+    def loop_of(self, origin, thing):
+        return self.loop
 
     def target(self, origin, thing):
         return Target(thing.function, False)
@@ -27,7 +30,7 @@ class World:
     convicts = True
 
     def __init__(self, grace=0.5):
-        self.kind, self.owner = FakeKind(None), self.new_owner(grace)
+        self.kind, self.owner = FakeKind(), self.new_owner(grace)
         self.now, self.turns, self.collections = 0.0, 0, 0
         self.busy, self.quiet, self.here, self.elsewhere = False, False, (), ()
         self.all, self.convicted, self.acquitted, self.script = [], [], [], {}
@@ -91,7 +94,7 @@ class World:
             assert self.turns < 100_000
             self.script.get(self.turns, lambda: None)()
             pause = grace.step()
-        assert not self.owner.on_trial
+        assert not self.owner.is_being_judged
         return self.convicted
 
 
@@ -112,12 +115,24 @@ def test_a_survivor_gets_its_whole_grace_and_no_more():
     assert (world.play(), world.acquitted, world.now) == (["poll"], [], pytest.approx(0.5, abs=0.002))
 
 
-@pytest.mark.parametrize(("foreseeable", "waited"), [(True, 0), (False, 0.5)])
-def test_quiet_ends_the_wait_unless_the_suspect_lives_outside(foreseeable, waited):
+def test_quiet_ends_the_wait():
     world = World()
     world.start("blocked")
-    world.quiet, world.kind.foreseeable = True, foreseeable
-    assert (world.play(), world.now) == (["blocked"], pytest.approx(waited, abs=0.002))
+    world.quiet = True
+    assert (world.play(), world.turns) == (["blocked"], 1)
+
+
+def test_quiet_says_nothing_of_a_suspect_that_was_found_since():
+    world = World()
+    parent = world.start("shell")
+
+    def leave_an_orphan():
+        end(parent)
+        orphan = world.start("orphan")
+        world.quiet, world.script[3] = True, lambda: end(orphan)
+
+    world.script[2] = leave_an_orphan
+    assert (world.play(), world.acquitted) == ([], ["shell", "orphan"])
 
 
 def test_each_owner_has_its_own_grace():
@@ -138,7 +153,7 @@ def test_a_grace_of_zero_still_lets_a_cancellation_unwind():
 def test_garbage_is_collected_once_and_its_time_does_not_count():
     world = World()
     world.start("pool worker")
-    world.kind.collectable = True
+    world.kind.loop = None
     assert (world.play(), world.collections, world.now) == (["pool worker"], 1, pytest.approx(10.5, abs=0.002))
 
 

@@ -1,96 +1,33 @@
-"""What a kind provides. The judge knows kinds only through this."""
+"""The protocols of kinds. The judge, the monitor and the wait report know kinds only through these."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from leakguard._core.ledger import AnyOrigin, Origin, Owner, Owners, Table, Watch
 from leakguard._cpython.names import Target
 from leakguard._cpython.places import Place
 
-if TYPE_CHECKING:
-    from leakguard._core.session import Session
-
 
 class Details(NamedTuple):
-    """What a report says of one thing, apart from its origin. `more` holds further fields of `Leak`."""
+    """What a report says of one thing, apart from its origin."""
 
     target: Target
     name: str | None = None
     stack: Sequence[Place] = ()
     waiting_on: str | None = None
     likely_fix: str | None = None
-    more: dict[str, Any] | None = None
-    stands_for: Origin | None = None  # is reported with it, and not again: a job's worker
+    more: dict[str, Any] | None = None  # further fields of `Leak`
+    includes: Sequence[Origin] = ()  # parts of this leak, which are not reported by themselves: a job's worker
+    crowd: Hashable = None  # if set, equal for things whose details differ only in `name`
 
 
-class Kind(Generic[AnyOrigin]):
-    """A kind of event needs only `install`, and calls `findings.report`. What lives goes in `table` as it starts."""
+class Kind:
+    """The lifecycle of every kind. One that reports events needs no more, and calls `findings.report`."""
 
     name: str
-    foreseeable = True  # it can end only through code that runs in this interpreter
-    on_loops = True  # `loop_of` may name a loop
-    collectable = True  # collecting garbage may end it, as when a dropped pool dismisses its workers
-    comes_first = False  # it is judged before the other kinds, since one of theirs may be part of it
-
-    def __init__(self, session: "Session") -> None:
-        self.session = session
-        self.table: Table[AnyOrigin] = Table(session)
 
     def install(self) -> None:
-        """Apply its patches. A missing hook point may simply raise."""
-
-    def uninstall(self) -> None:
-        """Undo what the patches did to users' objects. The session undoes the patches."""
-
-    # Looking. None of these changes a verdict, so they can be repeated.
-
-    def since(self, serial: int) -> Iterable[AnyOrigin]:
-        return self.table.since(serial) if self.table.origins else ()
-
-    def existing(self) -> Iterable[tuple[Any, AnyOrigin]]:
-        """All that exist now, each with an origin that is made up if nobody saw it start. It needs no `install`."""
-        return ()
-
-    def identity(self, thing: Any) -> Any:
-        """What tells it from others in two snapshots: a number, or an object that can be weakly referenced."""
-        return thing
-
-    def is_caller(self, thing: Any) -> bool:
-        """Whether it is what is running this call."""
-        return False
-
-    def is_live(self, origin: AnyOrigin, thing: Any) -> bool:
-        """Whether it would be a leak if it were judged now."""
-        raise NotImplementedError
-
-    def is_running(self, origin: AnyOrigin, thing: Any) -> bool:
-        """Whether snapshots and monitors list it. They also list some that are never leaks."""
-        return self.is_live(origin, thing)
-
-    def target(self, origin: AnyOrigin, thing: Any) -> Target:
-        raise NotImplementedError
-
-    def describe(self, origin: AnyOrigin, thing: Any) -> Details | None:
-        """None if, on a closer look, it is no leak."""
-        return Details(self.target(origin, thing))
-
-    def likeness(self, thing: Any) -> tuple[Hashable, str] | None:
-        """A key that is equal where descriptions differ only in name, and its name. None if that is not cheap."""
-        return None
-
-    def diagnose(self, things: list[Any]) -> dict[int, dict[str, Any]]:
-        """Fields that can only be worked out for all the leaks together, by each thing's id."""
-        return {}
-
-    def loop_of(self, origin: AnyOrigin, thing: Any) -> object:
-        """The loop whose shutdown would hide it."""
-        return None
-
-    def can_straggle(self, origin: AnyOrigin) -> bool:
-        """Whether it is worth a word that this outlived its test, though it ended before its verdict."""
-        return True
-
-    # Moments in a run.
+        """Apply its patches, which the session undoes. A missing hook point may simply raise."""
 
     def opened(self, watch: Watch) -> None:
         """A watch has begun. Its `options` may concern this kind."""
@@ -98,52 +35,72 @@ class Kind(Generic[AnyOrigin]):
     def closed(self, watch: Watch) -> None:
         """A watch has ended. The kind stays installed while any other is open, even one that does not want it."""
 
-    after_test: Callable[[Owner], None] | None = None
-    """Called with each test once it is torn down, whatever its scope: the last moment to make that test an error."""
+    def switching(self, owners: Owners) -> None:
+        """The running test or fixture is about to change. `owners` answer for what has appeared without a hook."""
 
-    census: Callable[[Owners], None] | None = None
-    """For what passes no patch: put the newcomers down to these owners. Called as each test or fixture hands over."""
+    def after_test(self, test: Owner) -> None:
+        """A test is torn down, whatever its scope. This is the last moment to make it an error."""
 
-    def settle(self, is_due: Callable[[Owner], bool], loop: object, when: str) -> None:
+    def settle(self, is_due: Callable[[Owner], bool], loop: Any, when: str) -> None:
         """The grace is over for these owners, on `loop` alone if it is given. Report what needs no grace."""
 
     def conclude(self, nobody: Owner) -> None:
-        """A whole run is about to get its last verdict. Look for what has bypassed the hooks."""
+        """A whole run is about to get its last verdict. Check for what has bypassed the hooks."""
 
-    # The grace.
 
-    def follow(self, origin: AnyOrigin, thing: Any) -> None:
-        """It has become a suspect, so `ending` may be asked for."""
+class Living(Kind, Generic[AnyOrigin]):
+    """A kind of thing that starts and ends. Each goes in `table` as it starts. No question changes a verdict."""
+
+    def __init__(self) -> None:
+        self.table: Table[AnyOrigin] = Table()
+
+    def since(self, serial: int) -> Iterable[AnyOrigin]:
+        """The candidates for a verdict that are newer than `serial`."""
+        return self.table.since(serial) if self.table.origins else ()
+
+    def existing(self) -> Iterable[tuple[Any, AnyOrigin]]:
+        """All that exist now, each with a blank origin if nobody saw it start. It needs no `install`."""
+        return ()
+
+    def is_live(self, origin: AnyOrigin, thing: Any) -> bool:
+        raise NotImplementedError
+
+    def loop_of(self, origin: AnyOrigin, thing: Any) -> object:
+        """The loop whose shutdown would hide it."""
+        return None
+
+    def target(self, origin: AnyOrigin, thing: Any) -> Target:
+        raise NotImplementedError
+
+    def describe(self, origin: AnyOrigin, thing: Any) -> Details | None:
+        """None if it turns out to be no leak."""
+        return Details(self.target(origin, thing))
+
+    def diagnose(self, things: list[Any]) -> dict[int, dict[str, Any]]:
+        """Fields that can only be worked out for all the leaks together, by each thing's id."""
+        return {}
 
     def ending(self, origin: AnyOrigin, thing: Any, *, claim: bool) -> str | None:
         """How a suspect ended: its exception's text, "" if it had none, or None if it was cancelled.
 
-        With `claim`, it would never have raised but for the grace, so nobody else need hear of that.
+        `claim` marks the exception as retrieved.
         """
         return ""
 
-    def was_cancelled(self, thing: Any) -> bool:
-        """Whether someone has asked it to end, whatever it then did."""
-        return False
 
-    def asleep(self, deadline: float) -> Callable[[], bool] | None:
-        """If none of this kind can wake a suspect before `deadline`: a check that this is still so."""
+class Waker:
+    """What the grace and the sweep ask of a kind whose things can wake or replace a suspect."""
+
+    def asleep(self, deadline: float, since: int) -> Callable[[], bool] | None:
+        """If none can wake a suspect newer than `since` before `deadline`: a check that this still holds."""
         return lambda: True
-
-    def is_beyond_help(self, origin: AnyOrigin, thing: Any, seconds: float) -> bool:
-        """Whether nothing on its loop can end it within `seconds`, though the loop may have sockets to watch."""
-        return False
-
-    def can_act_unseen(self) -> bool:
-        """Whether one may change this process's memory from outside, so that only real time shows what follows."""
-        return False
 
     def finished_on(self, loop: object, since: int) -> Iterable[Owners]:
         """The owners of those that have finished and that a done callback on `loop` may continue, newest first."""
         return ()
 
     def delivering(self, since: int) -> Iterable[object]:
-        """The loops to which another thread is about to bring the result of one."""
+        """The loops to which another thread is about to pass a result."""
         return ()
 
     def holds_up(self, loop: object) -> bool:
@@ -152,3 +109,20 @@ class Kind(Generic[AnyOrigin]):
 
     def abandon(self, loop: Any) -> None:
         """Keep the runner from waiting for those."""
+
+
+class Loan(NamedTuple):
+    """Something that was taken and has not been given back. It holds live objects, so do not keep it."""
+
+    source: object  # what others wait for: the lock, semaphore or pool
+    noun: str  # "lock", "permit", "connection"
+    holder: object  # the task or thread that took it; None if that has been collected
+    lines: tuple[Place, ...]  # where it was taken: the innermost line of a user's or library's code, then its callers
+
+
+class Lender:
+    """A kind that knows who holds what others may be waiting for."""
+
+    def loans(self) -> Iterable[Loan]:
+        """May be called from any thread."""
+        raise NotImplementedError

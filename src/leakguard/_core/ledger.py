@@ -7,17 +7,21 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from leakguard._core.frames import Frames, OwnCode
 from leakguard._cpython.places import Place
 from leakguard._cpython.real import FREE_THREADED
 from leakguard._model import DEFAULT_GRACE, Options, Passing, Raised
 
-if TYPE_CHECKING:
-    from leakguard._core.session import Session
-
 next_serial = itertools.count(1).__next__
+
+
+class _Newest:
+    serial = 0
+
+
+NEWEST = _Newest()  # the highest serial that has an owner, so one comparison shows that a test started nothing
 
 
 class Watch:
@@ -68,7 +72,7 @@ class Owner:
     failed = False
     ended = False
     reported = False
-    on_trial = False  # the judge is still looking for the rest of its leaks
+    is_being_judged = False  # the judge is still looking for the rest of its leaks
     swept: "weakref.ref[Any] | None" = None  # the loop at whose shutdown a leak was last reported
     held: set[Any] | None = None  # if set, its tasks are kept from the collector
     _lead: "Owner | None" = None
@@ -85,7 +89,7 @@ class Owner:
     def is_settled(self) -> bool:
         """Its test is over, and a leak of it is reported."""
         lead = self.lead
-        return lead.ended and lead.reported and not lead.on_trial
+        return lead.ended and lead.reported and not lead.is_being_judged
 
     def was_swept(self, loop: object) -> bool:
         return (swept := self.lead.swept) is not None and swept() is loop
@@ -117,6 +121,7 @@ class Origin(weakref.ref[Any]):
     judged_by: Owners = ()  # its owners before the first release
     stand_in: object = None  # for what is no Python object: the referent, kept until the real thing has ended
     root = False  # the task that a runner was asked to run
+    is_worker = False  # of a pool: it waits between jobs by design
     running_since: float | None = None  # set if it runs on while the judge looks at it, as a thread does
 
     @classmethod
@@ -166,15 +171,14 @@ AnyOrigin = TypeVar("AnyOrigin", bound=Origin)
 class Table(Generic[AnyOrigin]):
     """The origins of one kind, oldest first. Dead ones are dropped in batches, so memory stays flat."""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self) -> None:
         self.origins: dict[Any, AnyOrigin] = {}
         self.limit = 256
         self.on_start: Callable[..., None] | None = None  # a monitor's. It is given the origin and the thing.
-        self._session = session
 
     def add(self, key: object, origin: AnyOrigin) -> None:
-        if origin.owners and origin.serial > self._session.newest:
-            self._session.newest = origin.serial
+        if origin.owners and origin.serial > NEWEST.serial:
+            NEWEST.serial = origin.serial
         if (on_start := self.on_start) is not None:
             on_start(origin, origin())
         self.origins.pop(key, None)  # a reused key must move to the end

@@ -5,7 +5,7 @@ from asyncio import BaseEventLoop, all_tasks  # bound now, since tests mock the 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from leakguard._core.ledger import Owner, next_serial
+from leakguard._core.ledger import NEWEST, Owner, next_serial
 from leakguard._cpython import loops, stacks
 from leakguard._cpython.loops import Loop, is_idle
 from leakguard._cpython.patches import Function
@@ -133,7 +133,7 @@ class Loops:
             if known is not None and not known.swept and loops.is_runners_close(getframe(1)):
                 self._patches.blind(f"tasks that asyncio.Runner cancels, since {loops.RUNNER_SWEEP} was bypassed")
             since = 0 if known is None else known.since
-            if self._session.newest > since:
+            if NEWEST.serial > since:
                 self._session.judge.closing(loop, since)
             self._open.pop(id(loop), None)
 
@@ -142,7 +142,7 @@ class Loops:
             __tracebackhide__ = True
             if (known := self._open.get(id(loop))) is not None:
                 known.swept = True
-                if known.since > self._session.newest and not unfinished_on(loop):
+                if known.since > NEWEST.serial and not unfinished_on(loop):
                     return  # which is all that the original would do
             self._sweep(loop, lambda: original(loop))
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, Protocol, TypeVar
 
-from leakguard._core.kind import Kind
+from leakguard._core.kind import Kind, Lender, Living, Waker
 from leakguard._core.ledger import Origin, Owner, Owners, Table, Watch
 from leakguard._core.loops import Loops
 from leakguard._core.origins import Origins, with_blocks
@@ -19,7 +19,7 @@ from leakguard._cpython.real import RLock
 from leakguard._cpython.system import working_folder
 from leakguard._model import BASIC_KINDS, TRIAL_KINDS
 
-AnyKind = TypeVar("AnyKind", bound=Kind[Any])
+AnyKind = TypeVar("AnyKind", bound=Kind)
 _lock = RLock()
 _session: "Session | None" = None
 
@@ -32,7 +32,7 @@ class Judge(Protocol):
     def catch_all(self, loop: Loop, caller: FrameType) -> None: ...
     def handing_over(self) -> None: ...
     async def ending(self, scheduler: object, since: int) -> None: ...
-    def collected(self, kind: Kind[Any], origin: Origin, thing: object, when: str) -> None: ...
+    def collected(self, kind: Living[Any], origin: Origin, thing: object, when: str) -> None: ...
 
 
 class Session:
@@ -43,34 +43,28 @@ class Session:
     def __init__(self) -> None:
         self.watches: list[Watch] = []
         self.contain = self.patches = Patches(self._note_fault, self._note_blind)
-        self.newest = 0  # the highest serial that has an owner, so one comparison shows that a test started nothing
-        self.origins = Origins(Table(self))
+        self.origins = Origins(Table())
         self.loops = Loops(self)
         self.convicting = RLock()  # loops close on any thread, so two verdicts can reach one suspect at once
-        self.kinds: list[Kind[Any]] = []
+        self.kinds: list[Kind] = []
         self.shared: dict[type, Any] = {}  # what several kinds use, by its class
         self.around_fork: dict[str, Callable[[], None]] = {}  # called in the parent, "before" and "after"
         self._blind: set[str] = set()
         self._outer_runs: list[tuple[Owners, Callable[..., bool] | None]] = []
         self._load(BASIC_KINDS)  # whichever are watched, since blame passes through them all
 
-    def _load(self, names: Iterable[str]) -> list[Kind[Any]]:
+    def _load(self, names: Iterable[str]) -> list[Kind]:
         kinds = [kind for module in import_kinds(names) for kind in module.kinds(self)]
-        self.kinds = sorted([*self.kinds, *kinds], key=lambda kind: not kind.comes_first)
-        self._answering: dict[str, list[Kind[Any]]] = {}
+        self.kinds = [*self.kinds, *kinds]
+        self.living: list[Living[Any]] = [kind for kind in self.kinds if isinstance(kind, Living)]
+        self.wakers: list[Waker] = [kind for kind in self.kinds if isinstance(kind, Waker)]
+        self.lenders: list[Lender] = [kind for kind in self.kinds if isinstance(kind, Lender)]
         return kinds
 
-    def _install(self, kinds: list[Kind[Any]]) -> None:
+    def _install(self, kinds: list[Kind]) -> None:
         for kind in kinds:
             with self.patches.hooking(f"the kind {kind.name}"):
                 kind.install()
-
-    def answering(self, question: str) -> list[Kind[Any]]:
-        """The kinds that have an answer of their own to one of `Kind`'s methods. Most have none to most."""
-        if (kinds := self._answering.get(question)) is None:
-            usual = getattr(Kind, question)
-            kinds = self._answering[question] = [each for each in self.kinds if getattr(type(each), question) != usual]
-        return kinds
 
     def kind(self, cls: type[AnyKind]) -> AnyKind:
         return next(kind for kind in self.kinds if isinstance(kind, cls))
@@ -86,15 +80,14 @@ class Session:
     def switch(self, owner: Owner) -> None:
         """Make `owner` the test or fixture that is running."""
         self.judge.handing_over()
-        self.take_census(self.origins.ambient)
+        self.switching(self.origins.ambient)
         bind = owner.shared is not None or (owner.test is not None and self.loops.any_shared(owner))
         self.origins.switch((owner,) if owner.enabled else (), bind=bind)
 
-    def take_census(self, owners: Owners) -> None:
+    def switching(self, owners: Owners) -> None:
         """Put down to `owners` whatever has appeared without passing a patch."""
         for kind in self.kinds:
-            if kind.census is not None:
-                kind.census(owners)
+            kind.switching(owners)
 
     def _add(self, watch: Watch) -> None:
         origins, is_first = self.origins, not self.watches
@@ -106,7 +99,7 @@ class Session:
             self._install(self.kinds)
         self._install(self._load(sorted(watch.kinds - {kind.name for kind in self.kinds})))
         watch.blind |= self._blind
-        self.take_census(with_blocks(origins.ambient))
+        self.switching(with_blocks(origins.ambient))
         if watch.whole_run:
             self._outer_runs.append((origins.ambient, origins.is_machinery))
             origins.is_machinery = watch.is_machinery
@@ -125,8 +118,6 @@ class Session:
         for kind in self.kinds:
             kind.closed(watch)
         if not self.watches:
-            for kind in self.kinds:
-                kind.uninstall()
             self.patches.undo()
 
     def _note_fault(self, traceback: str) -> None:

@@ -136,6 +136,16 @@ def accepted_by(server: object, loop: object) -> Iterator[Any]:
     return (each for each in on_loop(loop) if _part(each, "_server", "Server".__eq__) is server)
 
 
+def are_passive(loop: Any) -> bool:
+    """Whether the loop's protocols only keep what arrives for a task, so that no message makes them close anything."""
+    passive = ("asyncio.protocols.", "asyncio.streams.", "anyio.", "aiohttp.client_proto.", "asyncpg.")
+    return all(
+        not each.is_closing() and names.class_name(type(protocol_of(each))).startswith(passive)
+        for each in on_loop(loop)
+        if each.get_protocol() is not None
+    )
+
+
 def next_timer_in(loop: Any) -> float:
     """Seconds until its next timer. 0 if it does not show."""
     timers: list[Any] | None

@@ -59,7 +59,7 @@ class _Finder:
         try:
             if self._waits(error):
                 with block.session.contain:
-                    waiting.judge(block.trial())
+                    waiting.judge(block.docket())
         finally:
             block.close()
         self._conclude(block.record(), leaks, error)
@@ -73,7 +73,7 @@ class _Finder:
         try:
             if self._waits(error):
                 with block.session.contain:
-                    await waiting.judge_async(block.trial())
+                    await waiting.judge_async(block.docket())
         finally:
             block.close()
         self._conclude(block.record(), leaks, error)

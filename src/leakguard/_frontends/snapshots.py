@@ -7,8 +7,13 @@ from typing import overload
 from leakguard._core import session
 from leakguard._core.findings import fields_of
 from leakguard._core.ledger import Owner
+from leakguard._cpython import trio
+from leakguard._cpython.real import get_ident, running_loop
+from leakguard._cpython.tasks import current_task
 from leakguard._judge.records import owner_fields
+from leakguard._kinds.process import Child
 from leakguard._kinds.process.hooks import remember_targets
+from leakguard._kinds.thread.hooks import with_ident
 from leakguard._model import BASIC_KINDS, Leak
 
 session.import_kinds(BASIC_KINDS)  # now, and not where a test's mocks would see it
@@ -52,15 +57,17 @@ def _key(identity: Identity) -> tuple[str, int]:
 def _inventory() -> Iterator[tuple[Identity, Leak | None]]:
     """None stands for machinery, and for the caller's own task and thread."""
     reader = Owner(session.watch_here(frozenset(BASIC_KINDS)))
-    for kind in (session.current() or session.Session()).kinds:
+    loop = running_loop()
+    callers = {id(loop and current_task(loop)), id(trio.current_task()), id(with_ident(get_ident()))}
+    for kind in (session.current() or session.Session()).living:
         for thing, origin in kind.existing() if kind.name in BASIC_KINDS else ():
-            leak, identity = None, kind.identity(thing)
-            is_shown = origin.owners is not None and not kind.is_caller(thing) and kind.is_running(origin, thing)
+            leak = None
+            is_shown = origin.owners is not None and id(thing) not in callers and kind.is_live(origin, thing)
             if is_shown and (details := kind.describe(origin, thing)) is not None:
                 owner = next((each for each in origin.blamed if each.watch.whole_run), reader)
                 reader.function = owner.function
                 leak = Leak(**fields_of(kind.name, origin, details, reader), **owner_fields(owner))
-            yield identity if type(identity) is int else weakref.ref(identity), leak
+            yield thing.pid if type(thing) is Child else weakref.ref(thing), leak
 
 
 def snapshot() -> _Snapshot:

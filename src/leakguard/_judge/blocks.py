@@ -4,7 +4,7 @@ from leakguard._core.ledger import Owner
 from leakguard._core.origins import BLOCKS
 from leakguard._core.session import close_watch, watch_here
 from leakguard._judge import records
-from leakguard._judge.suspects import Trial
+from leakguard._judge.suspects import Docket
 from leakguard._model import Record
 
 
@@ -25,10 +25,10 @@ class Block:
     def is_around_caller(self) -> bool:
         return self.owner in BLOCKS.get()
 
-    def trial(self) -> Trial:
+    def docket(self) -> Docket:
         with self.session.contain:
-            self.session.take_census((*self.session.origins.ambient, *{self.owner, *BLOCKS.get()}))
-        return Trial(self.session, "when its block ended", self.owner.since, lambda owner: owner is self.owner)
+            self.session.switching((*self.session.origins.ambient, *{self.owner, *BLOCKS.get()}))
+        return Docket(self.session, "when its block ended", self.owner.since, lambda owner: owner is self.owner)
 
     def record(self) -> Record:
         return records.record_of(self._watch)

@@ -8,8 +8,9 @@ from leakguard._core import findings
 from leakguard._core.ledger import Owner
 from leakguard._core.session import Session
 from leakguard._core.sites import mentions, sweep_site
+from leakguard._cpython.tasks import current_task, is_task
 from leakguard._judge import waiting
-from leakguard._judge.suspects import Suspect, Trial
+from leakguard._judge.suspects import Docket, Suspect
 
 _WHEN = "when a fixture or tearDown cancelled all tasks"
 
@@ -31,12 +32,12 @@ class CatchAll:
             if (place := sweep_site(caller, acting.function if acting.fixture else None)) is None:
                 continue
             watch, frame = acting.watch, acting.watch.frames.of(place)
-            trial = Trial(
+            docket = Docket(
                 self._session, _WHEN, self._session.loops.since(loop), lambda each: each.watch.whole_run, loop
             )
-            for suspect in trial.suspects():
+            for suspect in docket.suspects():
                 kind, origin, thing, owner = suspect
-                if not (kind.was_cancelled(thing) or kind.is_caller(thing) or origin.root):
+                if is_task(thing) and not (_was_cancelled(thing) or thing is current_task(loop) or origin.root):
                     details = kind.describe(origin, thing) if watch.options.judges_sweeps else None
                     fields = details and findings.fields_of(kind.name, origin, details, owner) | {"judged": _WHEN}
                     self.pending.append(_Listed(suspect, f"{frame.file}:{frame.line}", fields))
@@ -44,7 +45,7 @@ class CatchAll:
     def conclude(self) -> None:
         listed, self.pending = self.pending, []
         for suspect, site, fields in reversed(listed):  # the last listing before the cancellation is the sweep
-            if suspect.kind.was_cancelled(suspect.thing) and not suspect.is_released:
+            if _was_cancelled(suspect.thing) and not suspect.is_released:
                 if fields is None:
                     suspect.owner.watch.swept[site] += 1
                 else:
@@ -53,8 +54,12 @@ class CatchAll:
                 suspect.release()
 
 
+def _was_cancelled(task: Any) -> bool:
+    return bool(task.cancelling() or task.cancelled())
+
+
 def give_grace(session: Session, test: Owner, fixture: Any) -> None:
     """Before the teardown of a fixture that sweeps. Inside it the loop is running, so it cannot be turned there."""
     code = getattr(inspect.unwrap(fixture), "__code__", None)
     if code is not None and mentions(code, "all_tasks") and mentions(code, "cancel"):
-        waiting.wait_only(Trial(session, _WHEN, test.since, lambda owner: owner.lead is test))
+        waiting.wait_only(Docket(session, _WHEN, test.since, lambda owner: owner.lead is test))

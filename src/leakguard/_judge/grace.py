@@ -66,7 +66,7 @@ class Grace:
         self._collected = self._has_waited = False
         self._judged_at: dict[Owner, int] = {}  # the newest serial that its first verdict took in
         self._closing_at = 0.0  # the time by which CLOSING tells who is overdue
-        self._on_trial: set[Owner] = set()
+        self._is_being_judged: set[Owner] = set()
         self._follow(suspects)
         self.state = State.WAITING if suspects else State.BETWEEN
 
@@ -86,17 +86,14 @@ class Grace:
 
     def _enter(self, state: State) -> float:
         self.state, self._turns = state, 0
-        while self._on_trial:
-            self._on_trial.pop().on_trial = False
+        while self._is_being_judged:
+            self._is_being_judged.pop().is_being_judged = False
         return 0
 
     def _follow(self, suspects: list[Suspect]) -> None:
         earlier, self._open = self._open, {(each.origin.serial, each.owner): each for each in suspects}
-        for key, suspect in self._open.items():
-            if earlier.pop(key, None) is None:
-                suspect.kind.follow(suspect.origin, suspect.thing)
-        for suspect in earlier.values():
-            if not suspect.is_released:
+        for key, suspect in earlier.items():
+            if key not in self._open and not suspect.is_released:
                 self._docket.acquit(suspect)
 
     def _look(self) -> list[Suspect]:
@@ -111,7 +108,10 @@ class Grace:
         left = max(owner.grace for _, owner in self._open) - self._elapsed
         # Asked before the suspects are listed: if all is quiet now, none of them can end after that.
         quiet_for = left if left > 0 and self._schedulers.is_quiet(left) else None
-        return self._decide(suspects, quiet_for, busy) if (suspects := self._look()) else self._enter(State.BETWEEN)
+        known = self._open.keys()
+        if not (suspects := self._look()):
+            return self._enter(State.BETWEEN)
+        return self._decide(suspects, quiet_for if self._open.keys() <= known else None, busy)
 
     def _between(self) -> float:
         if not (suspects := self._look()) and (pause := self._while_renewing()) is not None:
@@ -123,24 +123,28 @@ class Grace:
         return self._decide(suspects, None, True) if self._has_waited else 0
 
     def _decide(self, suspects: list[Suspect], quiet_for: float | None, busy: bool | None) -> float:
-        elapsed, kinds, owners = self._elapsed, {each.kind for each in suspects}, {each.owner for each in suspects}
+        elapsed, owners = self._elapsed, {each.owner for each in suspects}
         left = max(owner.grace for owner in owners) - elapsed
         quiet = quiet_for is not None and quiet_for >= left
         if not self._docket.convicts:
             return self._enter(State.OVER) if quiet or left <= 0 else 0 if busy else PAUSE
-        if not self._collected and (quiet or left <= elapsed) and any(kind.collectable for kind in kinds):
+        if (
+            not self._collected
+            and (quiet or elapsed >= min(left, HANDOVER))
+            and any(each.loop is None for each in suspects)
+        ):
             self._schedulers.collect_garbage()  # it is slow, so it comes late, and its time does not count
             self._collected, self._start = True, self._clock() - elapsed
             return 0
-        if quiet and all(kind.foreseeable for kind in kinds):
+        if quiet:
             self._convict(suspects)
             return self._enter(State.OVER)
         self._closing_at = self._allow_for_handover(suspects, elapsed)
         if overdue := {owner.lead for owner in owners if owner.grace <= self._closing_at}:
             self._enter(State.CLOSING)
             for lead in overdue:
-                lead.on_trial = True
-            self._on_trial = overdue
+                lead.is_being_judged = True
+            self._is_being_judged = overdue
             return self._close(suspects)
         self._schedulers.hurry(min(owner.grace for owner in owners) - elapsed, suspects)
         return 0 if busy or self._elapsed - elapsed > PAUSE else PAUSE

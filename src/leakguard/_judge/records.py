@@ -11,7 +11,7 @@ from typing import Any
 from leakguard._core.ledger import Finding, Owner, Watch
 from leakguard._core.session import Session, open_watch
 from leakguard._judge import waiting
-from leakguard._judge.suspects import Trial
+from leakguard._judge.suspects import Docket
 from leakguard._judge.sweeps import Judge
 from leakguard._model import Leak, Record
 from leakguard._patterns import fits
@@ -30,13 +30,13 @@ def judge_the_rest(session: Session, nobody: Owner, when: str) -> None:
     """
     for kind in session.kinds:
         kind.conclude(nobody)
-    session.take_census((nobody,))
-    trial = Trial(session, when, nobody.since, lambda owner: owner.watch is nobody.watch)
+    session.switching((nobody,))
+    docket = Docket(session, when, nobody.since, lambda owner: owner.watch is nobody.watch)
     try:
-        waiting.judge(trial)
+        waiting.judge(docket)
     except KeyboardInterrupt:
         nobody.watch.interrupted = True
-        waiting.judge(trial)
+        waiting.judge(docket)
 
 
 @functools.lru_cache(maxsize=256)

@@ -6,15 +6,16 @@ Any doubt means "not quiet": the cost of that is time, never a wrong verdict.
 import concurrent.futures
 import gc
 import types
-from asyncio import Future  # bound now, since tests mock the package's names
+from asyncio import Future, all_tasks  # bound now, since tests mock the package's names
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 from leakguard._core.ledger import Owner, Owners
 from leakguard._core.session import Session
-from leakguard._cpython import loops, names, trio
+from leakguard._cpython import loops, names, transports, trio
 from leakguard._cpython.hurry import Hurry
 from leakguard._cpython.real import Real, running_loop
+from leakguard._cpython.tasks import current_task
 
 __all__ = ["Schedulers", "checkpoint", "running_loop"]
 
@@ -80,7 +81,7 @@ class Schedulers:
         if not loops_agree():
             return False
         deadline = self.clock() + seconds
-        proofs = [kind.asleep(deadline) for kind in self._session.answering("asleep")]
+        proofs = [kind.asleep(deadline, self._since) for kind in self._session.wakers]
         # One thread may have woken another, or a loop, between two of our looks. If all the proofs still hold
         # afterwards, there was a moment at which everything was asleep at once.
         return None not in proofs and loops_agree() and all(proof is not None and proof() for proof in proofs)
@@ -91,20 +92,21 @@ class Schedulers:
             return
         if (hurry := self._hurry) is None:
             return
-        (kind, origin, thing, _), session = suspects[0], self._session
-        if self._only_loops_move(seconds, lambda: hurry.is_possible(seconds)) and not any(
-            each.can_act_unseen() for each in session.kinds
-        ):
+        kind, origin, thing, _ = suspects[0]
+        if self._only_loops_move(seconds, lambda: hurry.is_possible(seconds)):
             hurry.run(seconds, lambda: kind.is_live(origin, thing))
 
     def _are_beyond_help(self, seconds: float, suspects: Sequence[Any]) -> bool:
         def loops_agree() -> bool:
-            return all(kind.is_beyond_help(origin, thing, seconds) for kind, origin, thing, _ in suspects)
+            return all(
+                _is_deserted(loop, seconds)
+                for loop in {each.kind.loop_of(each.origin, each.thing) for each in suspects}
+            )
 
         if self._closing is None:
             return self._only_loops_move(seconds, loops_agree)
         # No thread can count on reaching a loop that is closing, except a job that its runner waits for.
-        return loops_agree() and not any(kind.holds_up(self._closing) for kind in self._session.kinds)
+        return loops_agree() and not any(kind.holds_up(self._closing) for kind in self._session.wakers)
 
     # A leak may be between two generations: a task has ended, and a callback is about to start the next.
     # Nothing is alive at that moment, so a list of suspects would miss it.
@@ -117,7 +119,7 @@ class Schedulers:
 
     def renewing_elsewhere(self) -> Owners:
         """Another thread has a job's result to pass on, or is running the loop."""
-        for loop in (loop for kind in self._session.answering("delivering") for loop in kind.delivering(self._since)):
+        for loop in (loop for kind in self._session.wakers for loop in kind.delivering(self._since)):
             if self._closing in (None, loop) and (owners := self._renewers(loop)):
                 return owners
         for loop, ident in self._session.loops.running_elsewhere() if self._closing is None else ():
@@ -131,7 +133,7 @@ class Schedulers:
         """A done callback may continue a finished task or job. Any other counts only if its owner has renewed."""
         for callback, args in loops.ready_callbacks(loop):
             if any(issubclass(type(arg), _FUTURES) for arg in args):
-                finished = (each for kind in self._session.kinds for each in kind.finished_on(loop, self._since))
+                finished = (each for kind in self._session.wakers for each in kind.finished_on(loop, self._since))
                 return self._first_due(finished) or self._renewers(loop)
             if (owners := self._renewers(loop)) and any(map(_is_users_function, (callback, *args))):
                 return owners
@@ -142,6 +144,14 @@ class Schedulers:
 
     def _first_due(self, candidates: Iterable[Owners]) -> Owners:
         return next((each for each in candidates if any(o.watch.open and self._is_due(o) for o in each)), ())
+
+
+def _is_deserted(loop: Any, seconds: float) -> bool:
+    """It has no task, no callback in time, and no protocol that might act on a message."""
+    if not isinstance(loop, loops.Loop) or (loop.is_running() and loop is not running_loop()):
+        return False
+    is_empty = loops.is_busy(loop) is False and all_tasks(loop) <= {current_task(loop)}
+    return is_empty and transports.next_timer_in(loop) > seconds and transports.are_passive(loop)
 
 
 def _is_users_function(thing: object) -> bool:

@@ -29,7 +29,7 @@ def unwind_roots(loop: Loop, pending: list[Origin]) -> None:
 
 def free_runner(session: Session, loop: Loop) -> None:
     """Wait for what the runner would wait for after its sweep, but not for ever."""
-    kinds = session.answering("holds_up")
+    kinds = session.wakers
     if not loop.is_closed() and not _turn_until(loop, lambda: not any(kind.holds_up(loop) for kind in kinds)):
         for kind in kinds:
             kind.abandon(loop)

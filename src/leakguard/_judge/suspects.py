@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from leakguard._core import findings
-from leakguard._core.kind import Kind
-from leakguard._core.ledger import Finding, Origin, Owner
+from leakguard._core.kind import Details, Living
+from leakguard._core.ledger import NEWEST, Finding, Origin, Owner
 from leakguard._core.session import Session
 from leakguard._model import Passing, Raised
 
@@ -13,7 +13,7 @@ RETRIES = 100  # other threads can outrun any one look, and must not keep us for
 
 
 class Suspect(NamedTuple):
-    kind: Kind[Any]
+    kind: Living[Any]
     origin: Origin
     thing: Any
     owner: Owner
@@ -28,6 +28,10 @@ class Suspect(NamedTuple):
         return self.kind.target(self.origin, self.thing).function
 
     @property
+    def loop(self) -> Any:
+        return self.kind.loop_of(self.origin, self.thing)
+
+    @property
     def sort(self) -> Passing:
         return Passing(self.kind.name, self.function, self.origin.lines[0].function if self.origin.lines else None)
 
@@ -35,7 +39,7 @@ class Suspect(NamedTuple):
         self.origin.release(self.owner.watch)
 
 
-class Trial(NamedTuple):
+class Docket(NamedTuple):
     """What is being judged: things newer than `since` whose owner is due, and only those on `loop` if it is given."""
 
     session: Session
@@ -48,16 +52,16 @@ class Trial(NamedTuple):
     def suspects(self, since: int = 0) -> list[Suspect]:
         """It changes nothing, so it can be repeated."""
         for _ in range(RETRIES):
-            newest = self.session.newest
+            newest = NEWEST.serial
             # While we list, a thread may start its successor and end, and then neither is on the list.
-            if (found := self._list(max(since, self.since))) or self.session.newest == newest:
+            if (found := self._list(max(since, self.since))) or NEWEST.serial == newest:
                 break
         return found
 
     def _list(self, since: int) -> list[Suspect]:
         found, loop = [], self.loop
-        for kind in self.session.kinds:
-            if loop is not None and not (kind.on_loops and kind.table.origins):
+        for kind in self.session.living:
+            if loop is not None and (type(kind).loop_of is Living.loop_of or not kind.table.origins):
                 continue
             for origin in kind.since(since):
                 if not (owners := origin.owners) or (thing := origin()) is None:
@@ -77,25 +81,31 @@ class Trial(NamedTuple):
         for kind in {suspect.kind for suspect in suspects}:
             diagnoses |= kind.diagnose([suspect.thing for suspect in suspects if suspect.kind is kind])
         with self.session.convicting, findings.in_bulk(len(suspects)):
-            for kind, origin, thing, owner in suspects:
-                if owner not in (origin.owners or ()):
-                    continue
-                likeness, described = kind.likeness(thing), owner.watch.described
-                crowd = likeness and (likeness[0], origin.lines, origin.heritage, owner.function, self.when)
-                if likeness and (fields := described.get(crowd)):
-                    name: str | None = likeness[1]
-                elif (details := kind.describe(origin, thing)) is None or not kind.is_live(origin, thing):
-                    continue  # the second look catches one that ended while we described it
-                else:
-                    fields = findings.fields_of(kind.name, origin, details, owner) | {"judged": self.when}
-                    described[crowd], name = fields, details.name
-                    if details.stands_for is not None:
-                        details.stands_for.release(owner.watch)
-                if diagnoses:
-                    fields = fields | diagnoses.get(id(thing), {})
-                owner.watch.findings.append(Finding(owner, origin.serial, origin.parent, fields, name))
-                owner.lead.reported = True
-                origin.release(owner.watch)
+            # A thread may end while it is described, so it is asked again.
+            described = [
+                (each, details)
+                for each in suspects
+                if not each.is_released and (details := each.kind.describe(each.origin, each.thing)) is not None
+                if each.kind.is_live(each.origin, each.thing)
+            ]
+            for suspect, details in described:
+                for part in details.includes:
+                    part.release(suspect.owner.watch)
+            for suspect, details in described:
+                if not suspect.is_released:
+                    self._report(suspect, details, diagnoses.get(id(suspect.thing)))
+
+    def _report(self, suspect: Suspect, details: Details, diagnosis: dict[str, Any] | None) -> None:
+        kind, origin, _, owner = suspect
+        crowd = details.crowd and (details.crowd, origin.lines, origin.heritage, owner.function, self.when)
+        if (fields := owner.watch.described.get(crowd)) is None:
+            fields = findings.fields_of(kind.name, origin, details, owner) | {"judged": self.when}
+            if crowd:
+                owner.watch.described[crowd] = fields
+        fields = fields | diagnosis if diagnosis else fields
+        owner.watch.findings.append(Finding(owner, origin.serial, origin.parent, fields, details.name))
+        owner.lead.reported = True
+        suspect.release()
 
     def acquit(self, suspect: Suspect) -> None:
         """Note how a suspect ended during the grace."""
@@ -114,6 +124,6 @@ class Trial(NamedTuple):
 
 def note_stragglers(session: Session, lead: Owner) -> None:
     """Remember what has outlived this test, to count those that end before they are judged."""
-    for suspect in Trial(session, "", lead.since, lambda owner: owner.lead is lead).suspects():
-        if suspect.kind.can_straggle(suspect.origin):
+    for suspect in Docket(session, "", lead.since, lambda owner: owner.lead is lead).suspects():
+        if not suspect.origin.is_worker:
             lead.watch.stragglers[suspect.origin.serial] = suspect.sort

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from leakguard._core.kind import Kind
+from leakguard._core.kind import Living
 from leakguard._core.ledger import Origin
 from leakguard._core.session import Session
 from leakguard._judge import shutdown, waiting
 from leakguard._judge.catch_all import CatchAll
-from leakguard._judge.suspects import Suspect, Trial
+from leakguard._judge.suspects import Docket, Suspect
 
 _CLOSED = "when its event loop closed"
 
@@ -24,16 +24,16 @@ class Judge:
 
     def closing(self, loop: Any, since: int) -> None:
         self.handing_over()
-        waiting.judge(Trial(self._session, _CLOSED, since, lambda owner: True, loop))
+        waiting.judge(Docket(self._session, _CLOSED, since, lambda owner: True, loop))
 
     async def ending(self, scheduler: object, since: int) -> None:
         with self._session.contain:
-            await waiting.judge_async(Trial(self._session, _CLOSED, since, lambda owner: True, scheduler))
+            await waiting.judge_async(Docket(self._session, _CLOSED, since, lambda owner: True, scheduler))
 
-    def collected(self, kind: Kind[Any], origin: Origin, thing: object, when: str) -> None:
+    def collected(self, kind: Living[Any], origin: Origin, thing: object, when: str) -> None:
         owners = [owner for owner in origin.owners or () if owner.watch.open and kind.name in owner.watch.kinds]
         suspects = [Suspect(kind, origin, thing, owner) for owner in owners]
-        Trial(self._session, when, 0, lambda owner: True).convict(suspects)
+        Docket(self._session, when, 0, lambda owner: True).convict(suspects)
 
     def catch_all(self, loop: Any, caller: FrameType) -> None:
         self._catch_all.listed(loop, caller)
@@ -49,7 +49,7 @@ class Judge:
             self.handing_over()
             since = session.loops.since(loop)
             pending = shutdown.pending_on(session, loop)
-            if pending or any(kind.holds_up(loop) for kind in session.answering("holds_up")):
+            if pending or any(kind.holds_up(loop) for kind in session.wakers):
                 found = {watch: len(watch.findings) for watch in session.watches}
                 # A block has no say in a shutdown that is none of its business.
                 bounded = any(watch.whole_run for watch in session.watches)

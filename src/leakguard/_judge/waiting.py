@@ -6,43 +6,43 @@ see it and a frozen clock cannot stall it.
 
 from collections.abc import Iterable
 
-from leakguard._core.ledger import Owner
+from leakguard._core.ledger import NEWEST, Owner
 from leakguard._judge.grace import Grace
 from leakguard._judge.schedulers import Schedulers, checkpoint, running_loop
-from leakguard._judge.suspects import Suspect, Trial
+from leakguard._judge.suspects import Docket, Suspect
 from leakguard._model import DEFAULT_GRACE
 
 
-def judge(trial: Trial) -> None:
+def judge(docket: Docket) -> None:
     """Wait out the grace on this thread, and convict the survivors."""
-    suspects = trial.suspects()
-    if suspects or trial.session.newest > trial.since:
-        _wait(trial, suspects)
-    _settle(trial)
+    suspects = docket.suspects()
+    if suspects or NEWEST.serial > docket.since:
+        _wait(docket, suspects)
+    _settle(docket)
 
 
-def wait_only(trial: Trial) -> None:
+def wait_only(docket: Docket) -> None:
     """The same wait, with no verdict."""
-    _wait(trial._replace(convicts=False), trial.suspects())
+    _wait(docket._replace(convicts=False), docket.suspects())
 
 
-def _wait(trial: Trial, suspects: list[Suspect]) -> None:
-    session = trial.session
+def _wait(docket: Docket, suspects: list[Suspect]) -> None:
+    session = docket.session
     if (blocked := running_loop()) is not None:  # we are inside it, so neither it nor any other loop can turn here
-        trial.convict([each for each in suspects if each.kind.loop_of(each.origin, each.thing) is blocked])
+        docket.convict([each for each in suspects if each.kind.loop_of(each.origin, each.thing) is blocked])
         loops = []
-    elif trial.loop is None:
+    elif docket.loop is None:
         threads = (each.origin.serial for each in suspects if each.origin.running_since is not None)
         loops = session.loops.idle(max(threads, default=0))
     else:
-        loops = [trial.loop]
-    schedulers = Schedulers(session, loops, trial.since, trial.is_due, trial.loop)
+        loops = [docket.loop]
+    schedulers = Schedulers(session, loops, docket.since, docket.is_due, docket.loop)
     acting = (suspects[0].origin.owners or ()) if suspects else schedulers.renewing()
-    if not (suspects or acting or (suspects := trial.suspects())):  # another thread may have started one meanwhile
+    if not (suspects or acting or (suspects := docket.suspects())):  # another thread may have started one meanwhile
         return
     owners = {*acting, *(suspect.owner for suspect in suspects)}
     _shorten(owner for owner in owners if owner.watch.interrupted)
-    grace = Grace(trial, schedulers, schedulers.clock, suspects)
+    grace = Grace(docket, schedulers, schedulers.clock, suspects)
     try:
         # Otherwise what a suspect's callbacks start would be blamed on the fixture that is closing the loop.
         with session.origins.acting_as(acting):
@@ -63,22 +63,22 @@ def _shorten(owners: Iterable[Owner]) -> None:
         owner.grace = min(owner.grace, DEFAULT_GRACE)
 
 
-async def judge_async(trial: Trial) -> None:
+async def judge_async(docket: Docket) -> None:
     """The same from inside a running loop, which turns whenever we yield to it."""
-    await _wait_async(trial)
-    _settle(trial)
+    await _wait_async(docket)
+    _settle(docket)
 
 
-async def wait_only_async(trial: Trial) -> None:
+async def wait_only_async(docket: Docket) -> None:
     await checkpoint()
-    await _wait_async(trial._replace(convicts=False))
+    await _wait_async(docket._replace(convicts=False))
 
 
-async def _wait_async(trial: Trial) -> None:
-    schedulers = Schedulers(trial.session, [running_loop()], trial.since, trial.is_due, trial.loop, inside=True)
-    if not ((suspects := trial.suspects()) or schedulers.renewing() or (suspects := trial.suspects())):
+async def _wait_async(docket: Docket) -> None:
+    schedulers = Schedulers(docket.session, [running_loop()], docket.since, docket.is_due, docket.loop, inside=True)
+    if not ((suspects := docket.suspects()) or schedulers.renewing() or (suspects := docket.suspects())):
         return
-    grace = Grace(trial, schedulers, schedulers.clock, suspects)
+    grace = Grace(docket, schedulers, schedulers.clock, suspects)
     try:
         await checkpoint()
         while (pause := grace.step()) is not None:
@@ -88,6 +88,6 @@ async def _wait_async(trial: Trial) -> None:
         grace.end()
 
 
-def _settle(trial: Trial) -> None:
-    for kind in trial.session.answering("settle"):
-        kind.settle(trial.is_due, trial.loop, trial.when)
+def _settle(docket: Docket) -> None:
+    for kind in docket.session.kinds:
+        kind.settle(docket.is_due, docket.loop, docket.when)

@@ -1,9 +1,10 @@
 """Threads that the `threading` module did not start, such as an extension module's."""
 
+from collections.abc import Callable
 from typing import Any
 
-from leakguard._core.kind import Details, Kind
-from leakguard._core.ledger import Origin
+from leakguard._core.kind import Details, Kind, Living, Waker
+from leakguard._core.ledger import Origin, Owners
 from leakguard._core.session import Session
 from leakguard._cpython import names
 from leakguard._cpython.real import OWN_THREADS, Real
@@ -13,7 +14,7 @@ from leakguard._kinds.thread import hooks as threads
 _TARGET = names.Target("<native thread>", True)
 
 
-def kinds(session: Session) -> list[Kind[Any]]:
+def kinds(session: Session) -> list[Kind]:
     return [NativeThreads(session)]
 
 
@@ -24,16 +25,23 @@ def _present() -> set[int]:
     return system - {each.native_id for each in threads.everywhere() if not threads.is_foreign(each)}
 
 
-class NativeThreads(Kind[Origin]):
+class NativeThreads(Living[Origin], Waker):
     name = "native-thread"
-    foreseeable = False
 
-    def install(self) -> None:
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
         self._census = Census(self.table, _present)
-        self.census = self._census.update
+
+    def switching(self, owners: Owners) -> None:
+        self._census.update(owners)
 
     def is_live(self, origin: Origin, thing: Any) -> bool:
         return self._census.has(thing)
+
+    def asleep(self, deadline: float, since: int) -> Callable[[], bool] | None:
+        """Nothing here shows what a native thread will do next."""
+        return None if any(origin.owners for origin in self.since(since)) else lambda: True
 
     def target(self, origin: Origin, thing: Any) -> names.Target:
         return _TARGET

@@ -5,8 +5,8 @@ import socket
 from collections.abc import Hashable
 from typing import Any
 
-from leakguard._core.kind import Details, Kind
-from leakguard._core.ledger import Origin
+from leakguard._core.kind import Details, Kind, Living
+from leakguard._core.ledger import Origin, Owners
 from leakguard._core.session import Session
 from leakguard._cpython import loops, names
 from leakguard._cpython.real import Real, getframe
@@ -16,16 +16,19 @@ _TARGET = names.Target("socket.socket", True)
 _Socket = socket.socket
 
 
-def kinds(session: Session) -> list[Kind[Any]]:
+def kinds(session: Session) -> list[Kind]:
     return [Sockets(session)]
 
 
-class Sockets(Kind[Origin]):
+class Sockets(Living[Origin]):
     name = "socket"
 
-    def install(self) -> None:
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
         self._census = Census(self.table, self._outside_python)
-        self.census = self._census.update
+
+    def install(self) -> None:
         self.session.patches.after(_Socket, "__init__", self._opened)
 
     def _opened(self, result: None, args: tuple[Any, ...], kwargs: object) -> None:
@@ -42,6 +45,9 @@ class Sockets(Kind[Origin]):
         process = psutil.Process(Real.getpid())
         listed = process.net_connections() if hasattr(process, "net_connections") else process.connections()
         return {(each.fd, ":".join(map(str, each.laddr))) for each in listed if each.fd not in ours}
+
+    def switching(self, owners: Owners) -> None:
+        self._census.update(owners)
 
     def is_live(self, origin: Origin, thing: Any) -> bool:
         return self._census.has(thing) if type(thing) is Listed else _Socket.fileno(thing) != -1

@@ -4,7 +4,7 @@ import weakref
 from asyncio import BaseEventLoop
 from typing import Any
 
-from leakguard._core.kind import Kind
+from leakguard._core.kind import Kind, Living
 from leakguard._core.ledger import Origin
 from leakguard._core.session import Session
 from leakguard._cpython import loops, names
@@ -13,7 +13,7 @@ from leakguard._cpython.real import getframe
 from leakguard._kinds.resource import hooks as clients
 
 
-def kinds(session: Session) -> list[Kind[Any]]:
+def kinds(session: Session) -> list[Kind]:
     return [Timers(session)]
 
 
@@ -22,8 +22,12 @@ class _Scheduled(Origin):
     named: names.Target
 
 
-class Timers(Kind[_Scheduled]):
+class Timers(Living[_Scheduled]):
     name = "timer"
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
 
     def install(self) -> None:
         # asyncio's `call_later` calls `call_at`, and uvloop's `call_at` calls `call_later`.

@@ -5,7 +5,7 @@ import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from leakguard._core.kind import Kind
+from leakguard._core.kind import Living
 from leakguard._core.ledger import Origin, next_serial
 from leakguard._core.session import Session
 from leakguard._kinds.process import Processes
@@ -40,7 +40,7 @@ class Census:
     def close(self) -> None:
         self.starts.leave()
 
-    def _never_noted(self, kind: Kind[Any]) -> Iterator[Origin]:
+    def _never_noted(self, kind: Living[Any]) -> Iterator[Origin]:
         for thing, origin in kind.existing():
             is_noted = kind.table.origins.get(thing.pid if kind is self._processes else id(thing))
             if origin.owners is not None and (is_noted is None or is_noted() is not thing):
@@ -64,7 +64,7 @@ class Census:
 
     def _count(
         self,
-        kind: Kind[Any],
+        kind: Living[Any],
         origins: list[Origin],
         crowds: Sequence[dict[Tally, Crowd]],
         now: float,
@@ -74,7 +74,7 @@ class Census:
         for origin in origins:
             if (thing := origin()) is None:
                 continue
-            is_older, is_running = origin.serial < self._since, kind.is_running(origin, thing)
+            is_older, is_running = origin.serial < self._since, kind.is_live(origin, thing)
             if is_older and not is_running:
                 continue
             if (tally := getattr(origin, "tally", None)) is None:
@@ -93,6 +93,6 @@ class Census:
                     origin.time = -now  # from now on, when it was first seen to be done
                 crowd.finished[first + bisect.bisect_left(times, -origin.time)] += 1
 
-    def _is_listed(self, kind: Kind[Any], origin: Origin) -> bool:
+    def _is_listed(self, kind: Living[Any], origin: Origin) -> bool:
         """A session disowns the children that it finds at its start, as it does machinery."""
         return origin.owners is not None or (kind is self._processes and not origin.lines)

@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from leakguard._core.kind import Kind
+from leakguard._core.kind import Living
 from leakguard._core.ledger import Origin
 from leakguard._core.session import Session
 from leakguard._cpython import names, tracers
@@ -23,7 +23,7 @@ class Tally:
 
     __slots__ = ("first", "function", "kind", "started")
 
-    def __init__(self, kind: Kind[Any], function: str, origin: Origin | None) -> None:
+    def __init__(self, kind: Living[Any], function: str, origin: Origin | None) -> None:
         self.kind, self.function, self.started = kind, function, 0
         self.first = Origin.without_site(Tally, ())  # only its lines matter
         if origin is not None:
@@ -38,7 +38,7 @@ class Starts:
         self.tasks = session.kind(Tasks)
         # A process pool does not say which worker has a job, so only its workers are listed.
         unplaced = session.kind(Processes).jobs
-        self.kinds = [kind for kind in session.kinds if kind.name in BASIC_KINDS and kind is not unplaced]
+        self.kinds = [kind for kind in session.living if kind.name in BASIC_KINDS and kind is not unplaced]
         self.tallies: dict[object, Tally] = {}
         # By code and instruction. Where the code wraps another coroutine, a way to name that takes the tally's place.
         self._by_code: dict[tuple[int, object], tuple[object, Tally | Callable[[Any], str]]] = {}
@@ -54,12 +54,12 @@ class Starts:
         for kind in () if self._monitors else self.kinds:
             kind.table.on_start = None
 
-    def tally_of(self, kind: Kind[Any], origin: Origin, thing: Any) -> Tally:
+    def tally_of(self, kind: Living[Any], origin: Origin, thing: Any) -> Tally:
         if kind is self.tasks:
             return self._tally_of_task(origin, thing, thing.get_coro())
         return self._tally(kind, kind.target(origin, thing).function, origin)
 
-    def _started(self, kind: Kind[Any], origin: Origin, thing: object) -> None:
+    def _started(self, kind: Living[Any], origin: Origin, thing: object) -> None:
         with self._session.contain:
             if origin.owners is not None and not hasattr(origin, "tally"):
                 origin.time, origin.tally = Real.clock(), self.tally_of(kind, origin, thing)
@@ -103,7 +103,7 @@ class Starts:
         known = self._by_code[key] = code, self._tally(self.tasks, function, origin) if is_own_name else name
         return known  # with the code, which keeps its id unique
 
-    def _tally(self, kind: Kind[Any], function: str, origin: Origin | None) -> Tally:
+    def _tally(self, kind: Living[Any], function: str, origin: Origin | None) -> Tally:
         creator = origin.lines[0] if origin is not None and origin.lines else None
         key = kind, function, creator and (creator.module, creator.code.co_firstlineno, creator.offset)
         if (tally := self.tallies.get(key)) is not None:

@@ -77,7 +77,7 @@ class _Check:
         workers = Workers(block, caller.tasks)
         try:
             await caller.supervise(self._drive(steps, caller, workers))
-            await waiting.judge_async(block.trial())
+            await waiting.judge_async(block.docket())
             if leaks := leaks_in(record := block.record()):
                 raise LeakError(error_text(leaks, record.sources), leaks)
         except Hung as hung:

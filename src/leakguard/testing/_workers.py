@@ -5,7 +5,7 @@ from collections.abc import Collection
 from leakguard._judge import waiting
 from leakguard._judge.blocks import Block
 from leakguard._judge.schedulers import checkpoint, running_loop
-from leakguard._judge.suspects import Suspect, Trial
+from leakguard._judge.suspects import Docket, Suspect
 from leakguard._model import DEFAULT_GRACE
 
 _GLANCE = 0.05  # long enough for a worker that exits at once to have done so
@@ -24,15 +24,15 @@ class Workers:
         self._block.owner.grace = _GLANCE
         try:
             for _ in range(_GLANCES):
-                await waiting.wait_only_async(self._block.trial())
-                counts.append([(each.kind.name, each.function) for each in self._workers(self._block.trial())])
+                await waiting.wait_only_async(self._block.docket())
+                counts.append([(each.kind.name, each.function) for each in self._workers(self._block.docket())])
                 if len(counts[-1]) == expected:
                     return counts[-1]
         finally:
             self._block.owner.grace = DEFAULT_GRACE
         return min(counts[_GLANCES // 2 :], key=len)  # a busy service starts and ends helpers all the time
 
-    def _workers(self, trial: Trial) -> list[Suspect]:
+    def _workers(self, trial: Docket) -> list[Suspect]:
         return [each for each in trial.suspects() if each.kind.name != "task" or each.thing not in self._callers]
 
     async def cancel_tasks(self) -> None:

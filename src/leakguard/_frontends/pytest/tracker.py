@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from leakguard._core.findings import in_bulk
-from leakguard._core.ledger import Owner, Watch
+from leakguard._core.ledger import NEWEST, Owner, Watch
 from leakguard._core.session import Session
 from leakguard._exempt.verdict import Tally
 from leakguard._frontends.pytest.hooks import TESTS_OWN_LOOP
@@ -16,7 +16,7 @@ from leakguard._frontends.pytest.scopes import Scopes
 from leakguard._frontends.pytest.settings import Policy, Settings
 from leakguard._frontends.pytest.suite import Suite
 from leakguard._judge import catch_all, records, waiting
-from leakguard._judge.suspects import Trial, note_stragglers
+from leakguard._judge.suspects import Docket, note_stragglers
 from leakguard._model import InputError, Outcome
 from leakguard._report.terminal import error_text
 
@@ -129,18 +129,17 @@ class Tracker:
         if self._policy.scope != "session":
             self._scopes.add(test, self._policy.scope, item)
         due = self._scopes.ended(item, next_item) if self._scopes.waiting else {}
-        if self._session.newest > test.since and test not in due:
+        if NEWEST.serial > test.since and test not in due:
             note_stragglers(self._session, test)
         for when in sorted(set(due.values())) if due else ():
             self._judge({owner for owner in due if due[owner] == when}, when)
         test.ended = True
         for kind in self._session.kinds:
-            if kind.after_test is not None:
-                kind.after_test(test)
+            kind.after_test(test)
 
     def _judge(self, owners: set[Owner], when: str) -> None:
         since = min(owner.since for owner in owners)
-        waiting.judge(Trial(self._session, when, since, lambda owner: owner.lead in owners))
+        waiting.judge(Docket(self._session, when, since, lambda owner: owner.lead in owners))
 
     def end_tests(self) -> None:
         del self._running[1:]

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from leakguard._core.kind import Details, Kind
+from leakguard._core.kind import Details, Living, Waker
 from leakguard._core.ledger import Origin, Owners
 from leakguard._core.session import Session
 from leakguard._cpython import names
@@ -41,14 +41,15 @@ class Pooled(Origin):
         return True
 
 
-class Jobs(Kind[Pooled]):
+class Jobs(Living[Pooled], Waker):
     """The jobs of one sort of executor. A running one is reported as its worker, with its own function and blame."""
 
     module: str
     executor: str
 
     def __init__(self, session: Session) -> None:
-        super().__init__(session)
+        super().__init__()
+        self.session = session
         self._pools: dict[int, Pool] = {}
 
     def install(self) -> None:

@@ -20,7 +20,7 @@ from leakguard._kinds.blocking.hooks.watchdog import Stack
 _UNITTEST_FIXTURES = ("setUp", "asyncSetUp", "tearDown", "asyncTearDown")
 
 
-def kinds(session: Session) -> list[Kind[Any]]:
+def kinds(session: Session) -> list[Kind]:
     return [Blocking(session)]
 
 
@@ -33,9 +33,12 @@ class _Site(NamedTuple):
         return self.function == other.function and (self.line == other.line or None in (self.line, other.line))
 
 
-class Blocking(Kind[Origin]):
+class Blocking(Kind):
     name = "blocking"
     _steps: Steps | None = None
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
 
     def install(self) -> None:
         self._sites: weakref.WeakKeyDictionary[Owner, list[_Site]] = weakref.WeakKeyDictionary()

@@ -19,18 +19,20 @@ from leakguard._kinds.exception.hooks import Failure
 from leakguard._model import Raised
 
 
-def kinds(session: Session) -> list[Kind[Any]]:
+def kinds(session: Session) -> list[Kind]:
     return [Exceptions(session)]
 
 
-class Exceptions(Kind[Origin]):
+class Exceptions(Kind):
     name = "exception"
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._on_closed_loops: list[Origin] = []  # a teardown may still read them
 
     def install(self) -> None:
         self._tasks = self.session.origins.tasks
-        self._others: Table[Origin] = Table(self.session)  # what `gather` returns, and eager tasks that failed at once
-        self._on_closed_loops: list[Origin] = []  # a teardown may still read them
-        self.after_test = self._judge_closed_loops
+        self._others: Table[Origin] = Table()  # what `gather` returns, and eager tasks that failed at once
         patches = self.session.patches
         hooks.hook_gather(patches, lambda made: self._others.add(id(made), Origin.without_site(made, ())))
         tasks.hook_eager_failures(patches, self._failed_at_once)
@@ -66,7 +68,7 @@ class Exceptions(Kind[Origin]):
             failed = self._failed(self.session.loops.since(loop))
             self._on_closed_loops += [each for each in failed if (future := each()) and future.get_loop() is loop]
 
-    def _judge_closed_loops(self, test: Owner) -> None:
+    def after_test(self, test: Owner) -> None:
         if self._on_closed_loops:
             failed, self._on_closed_loops = self._on_closed_loops, []
             self._judge(failed, lambda owner: owner.lead.ended)

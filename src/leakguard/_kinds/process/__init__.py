@@ -3,11 +3,11 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from leakguard._core.kind import Details, Kind
-from leakguard._core.ledger import Origin, Owner
+from leakguard._core.kind import Details, Kind, Living, Waker
+from leakguard._core.ledger import NEWEST, Origin, Owner
 from leakguard._core.session import Session
 from leakguard._cpython import loops, names, stacks
 from leakguard._cpython.patches import Function
@@ -19,7 +19,7 @@ from leakguard._kinds.process.hooks import BaseProcess
 from leakguard._kinds.process.orphans import Orphans
 
 
-def kinds(session: Session) -> list[Kind[Any]]:
+def kinds(session: Session) -> list[Kind]:
     kind = Processes(session)
     return [kind.jobs, kind]  # jobs first, since each is reported in place of its worker
 
@@ -46,13 +46,12 @@ class Child:
         return bool(running)
 
 
-class Processes(Kind[Pooled]):
+class Processes(Living[Pooled], Waker):
     name = "process"
-    foreseeable = False
-    on_loops = False
 
     def __init__(self, session: Session) -> None:
-        super().__init__(session)
+        super().__init__()
+        self.session = session
         self.jobs = _ProcessJobs(session, self)
         self._orphans = Orphans()
         self._launches: dict[int, Pooled] = {}  # by thread, while it is inside a launcher
@@ -113,7 +112,7 @@ class Processes(Kind[Pooled]):
             with self._launching() as launch:  # its shell has ended when it returns, but may have left orphans
                 status = original(*args, **kwargs)
             if launch is not None:
-                self.session.newest = max(self.session.newest, launch.serial)
+                NEWEST.serial = max(NEWEST.serial, launch.serial)
             return status
 
         return run
@@ -144,7 +143,7 @@ class Processes(Kind[Pooled]):
     def _forked(self) -> None:
         if (fork := self._forks.pop(get_ident(), None)) is not None:
             self._orphans.end()
-            self.session.newest = max(self.session.newest, fork.serial)
+            NEWEST.serial = max(NEWEST.serial, fork.serial)
             adopted = self._adopt_unseen(fork)
             self._unplaced = fork if adopted is None else None
             if any(child.forked for child in adopted) if adopted else not loops.is_compiled(running_loop()):
@@ -204,16 +203,14 @@ class Processes(Kind[Pooled]):
             if child.pid not in known:
                 yield child, Pooled.without_site(child, ())
 
-    def identity(self, thing: Any) -> Any:
-        return thing.pid
-
     def is_live(self, origin: Pooled, thing: Any) -> bool:
         if not (running := thing.is_running):
             origin.stand_in = None
         return bool(running)
 
-    def can_act_unseen(self) -> bool:
-        return hooks.has_children() or bool(self.running())
+    def asleep(self, deadline: float, since: int) -> Callable[[], bool] | None:
+        """Nothing here shows what a child will do next."""
+        return None if any(origin.owners for _, origin in self.running(since)) else lambda: True
 
     def target(self, origin: Pooled, thing: Any) -> names.Target:
         target: names.Target = thing.target
@@ -259,7 +256,6 @@ def _children() -> list[Child] | None:
 
 class _ProcessJobs(Jobs):
     name = "process"
-    foreseeable = False
     module, executor = pools.PROCESSES, "ProcessPoolExecutor"
 
     def __init__(self, session: Session, workers: Processes) -> None:
@@ -272,5 +268,5 @@ class _ProcessJobs(Jobs):
             if worker.pool is origin.pool and not child.job_reported:
                 child.job_reported = True
                 details = self._workers.describe(worker, child)
-                return details._replace(target=self.target(origin, job), stands_for=worker)
+                return details._replace(target=self.target(origin, job), includes=[worker])
         return None

@@ -2,13 +2,12 @@
 
 import functools
 import weakref
-from asyncio import all_tasks  # bound now, since tests mock the package's names
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
-from leakguard._core.kind import Details, Kind
-from leakguard._core.ledger import Origin, Owner, Watch
+from leakguard._core.kind import Details, Kind, Living
+from leakguard._core.ledger import Origin, Owner, Owners, Watch
 from leakguard._core.session import Session
 from leakguard._cpython import loops, names, stacks, transports
 from leakguard._cpython.places import LOOP, role_of
@@ -20,19 +19,18 @@ from leakguard._kinds.resource.resources import Pool, Queried, Resource, Transpo
 _COLLECTED = "when it was garbage-collected unclosed"
 
 
-def kinds(session: Session) -> list[Kind[Any]]:
+def kinds(session: Session) -> list[Kind]:
     return [Resources(session)]
 
 
-class Resources(Kind[Origin]):
+class Resources(Living[Origin]):
     """The things in its table are `Resource`s."""
 
     name = "resource"
-    collectable = False  # that would only convict it
-    comes_first = True
 
     def __init__(self, session: Session) -> None:
-        super().__init__(session)
+        super().__init__()
+        self.session = session
         self._classes = classes.Classes(session.patches)
         self._known: dict[int, Resource] = {}  # by the id of the real thing, until that is collected
         self._deaths: dict[int, weakref.ref[Any]] = {}  # for compiled things, which can be given no finaliser
@@ -52,8 +50,12 @@ class Resources(Kind[Origin]):
     def opened(self, watch: Watch) -> None:
         for name in watch.options.resources if self.name in watch.kinds else ():
             if name not in self._named:
-                self._named[name], self.census = None, lambda owners: self._classes.revisit()
+                self._named[name] = None
                 self._when_defined(name, functools.partial(self._watch_named, name))
+
+    def switching(self, owners: Owners) -> None:
+        if self._named:
+            self._classes.revisit()
 
     def conclude(self, nobody: Owner) -> None:
         for name in nobody.watch.options.resources if self.name in nobody.watch.kinds else ():
@@ -265,23 +267,7 @@ class Resources(Kind[Origin]):
         real, keepalive = thing.thing(), None
         if type(thing) is Transport and real is not None:
             keepalive = self.session.origins.tasks.of(hooks.keepalive_task(transports.protocol_of(real)))
-        return Details(thing.target, thing.name, stands_for=keepalive)
-
-    def is_beyond_help(self, origin: Origin, thing: Resource, seconds: float) -> bool:
-        """Its loop has no task, no callback in time, and no protocol that might act on a message."""
-        loop = thing.loop()
-        if loop is None or (loop.is_running() and loop is not running_loop()):
-            return False
-        return (
-            loops.is_busy(loop) is False
-            and transports.next_timer_in(loop) > seconds
-            and all_tasks(loop) <= {current_task(loop)}
-            and all(
-                not each.is_closing() and hooks.is_passive(transports.protocol_of(each))
-                for each in transports.on_loop(loop)
-                if each.get_protocol() is not None
-            )
-        )
+        return Details(thing.target, thing.name, includes=[keepalive] if keepalive else [])
 
 
 def _session(session: object) -> Resource:

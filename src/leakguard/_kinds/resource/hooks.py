@@ -32,13 +32,6 @@ def is_housekeeping(frame: FrameType) -> bool:
     return module_of(frame).startswith(_HOUSEKEEPERS)
 
 
-def is_passive(protocol: object) -> bool:
-    """Whether it does nothing with what arrives but keep it for a task, so that no message makes it close anything."""
-    return names.class_name(type(protocol)).startswith(
-        ("asyncio.protocols.", "asyncio.streams.", "anyio.", "aiohttp.client_proto.", "asyncpg.")
-    )
-
-
 def follow(path: tuple[str, ...], start: object) -> Any:
     return functools.reduce(names.stored, path, start)
 

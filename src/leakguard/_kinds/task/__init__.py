@@ -8,8 +8,8 @@ from asyncio import Future
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
-from leakguard._core.kind import Details, Kind
-from leakguard._core.ledger import Origin, Owner, Owners, next_serial
+from leakguard._core.kind import Details, Kind, Living, Waker
+from leakguard._core.ledger import NEWEST, Origin, Owner, Owners, Watch, next_serial
 from leakguard._core.session import Session
 from leakguard._cpython import names, tasks, tracers
 from leakguard._cpython.patches import Function
@@ -24,21 +24,23 @@ from leakguard._waits.hooks import stuck
 # To prove a task stuck costs more than all the rest of its leak.
 _MOST_PROOFS = 100  # tasks in one verdict
 _PROOFS_EACH = 5  # verdicts for one function
+_MOST_CROWDS = 1000
 _FRAME = operator.attrgetter("cr_frame")
 
 
-def kinds(session: Session) -> list[Kind[Any]]:
+def kinds(session: Session) -> list[Kind]:
     return [Tasks(session), TrioTasks(session)]
 
 
-class Tasks(Kind[Origin]):
+class Tasks(Living[Origin], Waker):
     name = "task"
-    collectable = False
 
     def __init__(self, session: Session) -> None:
-        super().__init__(session)
+        super().__init__()
+        self.session = session
         self.table = session.origins.tasks
         self._proofs: collections.Counter[object] = collections.Counter()
+        self._crowds: dict[Hashable, Details] = {}
         self._stranger = Origin.without_site(self, None)
         self._stranger.serial = 0
 
@@ -60,8 +62,8 @@ class Tasks(Kind[Origin]):
         if (dead := tasks.self_test(was_noted)) is not None:
             self.session.patches.blind(f"tasks, since the hook on {dead} is dead")
 
-    def uninstall(self) -> None:
-        for origin in self.table.since(0):
+    def closed(self, watch: Watch) -> None:
+        for origin in () if self.session.watches else self.table.since(0):
             if hasattr(origin, "silent") and (task := origin()) is not None:
                 tasks.silence(task)
 
@@ -123,8 +125,8 @@ class Tasks(Kind[Origin]):
                     self._trace(task, loop, origin)
                     owners = origin.owners
                 origin.serial = serial = next_serial()
-                if owners and serial > session.newest:
-                    session.newest = serial
+                if owners and serial > NEWEST.serial:
+                    NEWEST.serial = serial
                 if (on_start := table.on_start) is not None:
                     on_start(origin, task, coroutine)
                 known.pop(key := id(task), None)
@@ -186,9 +188,6 @@ class Tasks(Kind[Origin]):
             if tasks.is_pending(task) and not task.get_loop().is_closed():
                 yield task, self.table.of(task) or Origin.without_site(task, ())
 
-    def is_caller(self, thing: Any) -> bool:
-        return (loop := running_loop()) is not None and thing is current_task(loop)
-
     def is_live(self, origin: Origin, thing: Any) -> bool:
         return tasks.is_pending(thing)
 
@@ -205,29 +204,19 @@ class Tasks(Kind[Origin]):
         return coroutine, names.of_coroutine(coroutine)._replace(wrappers=wrappers)
 
     def describe(self, origin: Origin, thing: Any) -> Details:
+        if (crowd := _crowd_of(thing)) is None:
+            return self._describe(origin, thing)
+        if (like := self._crowds.get(crowd)) is None:
+            if len(self._crowds) > _MOST_CROWDS:
+                self._crowds.clear()
+            like = self._crowds[crowd] = self._describe(origin, thing)._replace(crowd=crowd)
+        return Details(like.target, thing.get_name(), *like[2:])
+
+    def _describe(self, origin: Origin, thing: Any) -> Details:
         coroutine, target = self._users_coroutine(origin, thing)
         details = describe_coroutine(coroutine, target, thing.get_name())
         more = {"cancelled": tasks.outlived_cancel(thing)}
         return details._replace(waiting_on=details.waiting_on or tasks.awaited_future(thing), more=more)
-
-    def likeness(self, thing: Any) -> tuple[Hashable, str] | None:
-        chain, awaited = [], thing.get_coro()
-        while type(awaited) is types.CoroutineType:
-            chain.append(awaited)
-            awaited = awaited.cr_await
-        if not chain or type(awaited).__name__ != "FutureIter" or type(tasks.waiter_of(thing)) is not Future:
-            return None
-        frames = peek(list, map(_FRAME, chain))
-        code, frame = chain[0].cr_code, frames[0]
-        if not all(frames) or chain[0].__qualname__ != code.co_qualname or role_of(frame) != USER:
-            return None  # it has moved on, or is a wrapper, or plumbing
-        owner = variables(frame).get("self") if "self" in code.co_varnames or "self" in code.co_freevars else None
-        # A class is not kept alive, so another may get its id. `Frames` keeps the code.
-        cancelled = thing.cancelling() and tasks.outlived_cancel(thing)
-        marks: tuple[object, ...] = owner is not None and (id(type(owner)), names.class_name(type(owner))), cancelled
-        for frame in frames:
-            marks += id(frame.f_code), frame.f_lasti
-        return marks, thing.get_name()
 
     def diagnose(self, things: list[Any]) -> dict[int, dict[str, Any]]:
         found: dict[int, dict[str, Any]] = {task: {"in_cycle": True} for task in _in_cycles(things)}
@@ -237,9 +226,6 @@ class Tasks(Kind[Origin]):
             for task in stuck.stuck(things):
                 found.setdefault(id(task), {})["stuck"] = True
         return found
-
-    def was_cancelled(self, thing: Any) -> bool:
-        return bool(thing.cancelling() or thing.cancelled())
 
     def ending(self, origin: Origin, thing: Any, *, claim: bool) -> str | None:
         if not thing.done() or thing.cancelled():
@@ -252,6 +238,27 @@ class Tasks(Kind[Origin]):
         for origin in reversed(self.table.since(since)):
             if origin.owners and (task := origin()) is not None and task.done() and task.get_loop() is loop:
                 yield origin.owners
+
+
+def _crowd_of(task: Any) -> Hashable:
+    """A key that is equal for tasks that wait at the same lines. None if that is not cheap to tell."""
+    chain, awaited = [], task.get_coro()
+    while type(awaited) is types.CoroutineType:
+        chain.append(awaited)
+        awaited = awaited.cr_await
+    if not chain or type(awaited).__name__ != "FutureIter" or type(tasks.waiter_of(task)) is not Future:
+        return None
+    frames = peek(list, map(_FRAME, chain))
+    code, frame = chain[0].cr_code, frames[0]
+    if not all(frames) or chain[0].__qualname__ != code.co_qualname or role_of(frame) != USER:
+        return None  # it has moved on, or is a wrapper, or plumbing
+    owner = variables(frame).get("self") if "self" in code.co_varnames or "self" in code.co_freevars else None
+    # A class is not kept alive, so another may get its id. The details keep the code.
+    cancelled = task.cancelling() and tasks.outlived_cancel(task)
+    marks: tuple[object, ...] = owner is not None and (id(type(owner)), names.class_name(type(owner))), cancelled
+    for frame in frames:
+        marks += id(frame.f_code), frame.f_lasti
+    return marks
 
 
 def _in_cycles(pending: list[Any]) -> set[int]:

@@ -4,8 +4,9 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from leakguard._core.kind import Details, Kind
+from leakguard._core.kind import Details, Living
 from leakguard._core.ledger import Origin
+from leakguard._core.session import Session
 from leakguard._cpython import names, trio
 from leakguard._cpython.real import getframe
 from leakguard._kinds._coroutines import describe_coroutine
@@ -16,9 +17,12 @@ class _Spawned(Origin):
     named: names.Target | None = None  # a finished coroutine no longer shows its module
 
 
-class TrioTasks(Kind[_Spawned]):
+class TrioTasks(Living[_Spawned]):
     name = "task"
-    collectable = False
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
 
     def install(self) -> None:
         trio.hook(self.session.patches, self._spawned, self._ending)
@@ -38,18 +42,15 @@ class TrioTasks(Kind[_Spawned]):
         serials = [origin.serial for task in runner.tasks if (origin := self.table.of(task)) and origin.is_system]
         return functools.partial(self.session.judge.ending, runner, min(serials) - 1) if serials else None
 
+    def since(self, serial: int) -> list[_Spawned]:
+        return [origin for origin in super().since(serial) if origin.is_system]
+
     def existing(self) -> Iterator[tuple[Any, _Spawned]]:
         for task in trio.everywhere():
             yield task, self.table.of(task) or _Spawned.without_site(task, None if trio.is_machinery(task) else ())
 
-    def is_caller(self, thing: Any) -> bool:
-        return thing is trio.current_task()
-
-    def is_running(self, origin: _Spawned, thing: Any) -> bool:
-        return trio.is_pending(thing)
-
     def is_live(self, origin: _Spawned, thing: Any) -> bool:
-        return origin.is_system and trio.is_pending(thing)
+        return trio.is_pending(thing)
 
     def loop_of(self, origin: _Spawned, thing: Any) -> object:
         return trio.runner_of(thing)

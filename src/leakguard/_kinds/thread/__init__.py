@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from leakguard._core.kind import Details, Kind
+from leakguard._core.kind import Details, Kind, Living, Waker
 from leakguard._core.ledger import Origin, Owner, Owners, next_serial
 from leakguard._core.origins import BLOCKS
 from leakguard._core.session import Session
@@ -17,7 +17,7 @@ from leakguard._kinds.thread import hooks
 from leakguard._kinds.thread.hooks import CACHE_WORKERS, POOL_WORKER
 
 
-def kinds(session: Session) -> list[Kind[Any]]:
+def kinds(session: Session) -> list[Kind]:
     kind = Threads(session)
     return [kind.jobs, kind]  # jobs first, since each is reported in place of its worker
 
@@ -47,12 +47,12 @@ def _describe(thread: object, target: names.Target) -> Details | None:
     return Details(target, hooks.name_of(thread), stack, waiting_on, fix, {"daemon": hooks.is_daemon(thread)})
 
 
-class Threads(Kind[Started]):
+class Threads(Living[Started], Waker):
     name = "thread"
-    on_loops = False
 
     def __init__(self, session: Session) -> None:
-        super().__init__(session)
+        super().__init__()
+        self.session = session
         self.jobs = _ThreadJobs(session, self)
         self._cache_workers: dict[int, Started] = {}  # by their first serial
         self._foreign: set[int] = set()  # threads that `threading` did not start and that predate us, such as xdist's
@@ -71,10 +71,11 @@ class Threads(Kind[Started]):
         origin.named = hooks.target_of(thread)._replace(bound_to=None)
         if (function := origin.named.function) == POOL_WORKER:
             self.jobs.enlist(origin)
+            origin.is_worker = origin.pool is not None
+        hooks.on_error(thread, lambda error: vars(origin).update(error=names.error_text(error)))
         origin.running_since, origin.is_plugins = Real.clock(), origin.owners is None
         if function in CACHE_WORKERS:
             self._cache_workers[origin.serial] = origin
-            self.census = self._place_cache_workers
         if function in CACHE_WORKERS or function in hooks.HELPERS:
             origin.owners = None
         self.table.add(id(thread), origin)
@@ -85,7 +86,7 @@ class Threads(Kind[Started]):
             return self.jobs.table.of(job)
         return self.table.of(hooks.with_ident(get_ident()))
 
-    def _place_cache_workers(self, owners: Owners) -> None:
+    def switching(self, owners: Owners) -> None:
         """A cached worker serves many tests, so it is put down to the one that left it busy."""
         for key, origin in self._cache_workers.copy().items():  # other threads add to it meanwhile
             if (thread := origin()) is not None and not hooks.is_busy_cache_worker(thread, origin.named.function):
@@ -123,9 +124,6 @@ class Threads(Kind[Started]):
                 origin = self._made_up(thread, ())
             yield thread, origin
 
-    def is_caller(self, thing: Any) -> bool:
-        return bool(hooks.ident_of(thing) == get_ident())
-
     def is_live(self, origin: Started, thing: Any) -> bool:
         if not hooks.is_running(thing) or (origin.pool is not None and origin.pool.is_default):
             return False
@@ -144,12 +142,6 @@ class Threads(Kind[Started]):
         details = _describe(thing, names.Target(POOL_WORKER, True))
         return details and details._replace(likely_fix="concurrent.futures.ThreadPoolExecutor.shutdown")
 
-    def can_straggle(self, origin: Started) -> bool:
-        return origin.pool is None  # a worker's job counts instead
-
-    def follow(self, origin: Started, thing: Any) -> None:
-        hooks.on_error(thing, lambda error: vars(origin).update(error=names.error_text(error)))
-
     def ending(self, origin: Started, thing: Any, *, claim: bool) -> str:
         return origin.error
 
@@ -162,7 +154,7 @@ class Threads(Kind[Started]):
             if (not hooks.is_daemon(thread) if origin.pool is None else hooks.ident_of(thread) in self.jobs.running)
         ]
 
-    def asleep(self, deadline: float) -> Callable[[], bool] | None:
+    def asleep(self, deadline: float, since: int) -> Callable[[], bool] | None:
         frames = stacks.of_other_threads()
         proofs = [self._parked(ident, frame, deadline) for ident, frame in frames.items() if ident not in self._foreign]
         if None in proofs:
@@ -226,7 +218,8 @@ class _ThreadJobs(Jobs):
         for ident, running in self.running.copy().items():
             if running is job and (thread := hooks.with_ident(ident)) is not None:
                 details = _describe(thread, self.target(origin, job))
-                return details and details._replace(stands_for=self._workers.table.of(thread))
+                worker = self._workers.table.of(thread)
+                return details and details._replace(includes=[worker] if worker else [])
         return None
 
     def delivering(self, since: int) -> Iterable[object]:

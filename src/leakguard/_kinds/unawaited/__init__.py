@@ -31,12 +31,16 @@ _COST_OF_A_NOTE = 15  # in objects looked at
 _Note = tuple[object, Owners, tuple[Place, ...]]
 
 
-def kinds(session: Session) -> list[Kind[Any]]:
+def kinds(session: Session) -> list[Kind]:
     return [Unawaited(session)]
 
 
-class Unawaited(Kind[Origin]):
+class Unawaited(Kind):
     name = "unawaited"
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._is_wanted = False
 
     def install(self) -> None:
         self._notes: dict[int, _Note] = {}
@@ -55,13 +59,13 @@ class Unawaited(Kind[Origin]):
 
     @property
     def _is_on(self) -> bool:
-        return self.census is not None and self.session.patches.active
+        return self._is_wanted and self.session.patches.active
 
     def opened(self, watch: Watch) -> None:
         if self.name not in watch.kinds:
             return
-        if self.census is None:
-            self.census, self.after_test = self._handing_over, self._after_test
+        if not self._is_wanted:
+            self._is_wanted = True
             gc.callbacks.append(self._around_collection)
         if self._tracked is None and hooks.track():
             self._tracked = get_ident()
@@ -70,9 +74,9 @@ class Unawaited(Kind[Origin]):
             gc.collect()
 
     def closed(self, watch: Watch) -> None:
-        if self.census is None or self.session.wanting(self.name):
+        if not self._is_wanted or self.session.wanting(self.name):
             return
-        self.census = self.after_test = None
+        self._is_wanted = False
         self._notes, self._bookmark, self._is_deferring = {}, None, False
         if self._around_collection in gc.callbacks:
             gc.callbacks.remove(self._around_collection)
@@ -96,7 +100,9 @@ class Unawaited(Kind[Origin]):
             self._note((), young=False)  # any that still lack a note are older than the watch
             self._is_deferring = True
 
-    def _handing_over(self, owners: Owners) -> None:
+    def switching(self, owners: Owners) -> None:
+        if not self._is_wanted:
+            return
         is_between_tests, self._is_between_tests = self._is_between_tests, False
         if self._is_deferring or not is_between_tests:  # between tests, only pytest has run since the last look
             self._catch_up(owners)
@@ -125,7 +131,7 @@ class Unawaited(Kind[Origin]):
         self.session.origins.sites.note(origin, frame, loop, loop is not None)
         return origin.lines
 
-    def _after_test(self, test: Owner) -> None:
+    def after_test(self, test: Owner) -> None:
         self._is_between_tests = True
         if self._notes:
             self._collect_for(lambda owner: owner.lead is test)
