@@ -1,0 +1,133 @@
+"""Locks, semaphores and conditions that a coroutine took, would release on another path, and kept.
+
+`holds` records every `acquire`. `source` says which of them their own function is meant to release. Such a hold is a
+leak if it is still there when that function has ended and its test is over.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any, NamedTuple
+
+from leakguard._core import findings
+from leakguard._core.kind import Details, Kind, Lender, Loan
+from leakguard._core.ledger import Owner, Owners, Watch
+from leakguard._core.session import Session
+from leakguard._cpython import names, stacks
+from leakguard._cpython.real import get_ident, running_loop
+from leakguard._kinds.lock import compiled, hooks, source
+from leakguard._kinds.lock.holds import Hold, Holds
+
+
+def kinds(session: Session) -> list[Kind]:
+    return [Locks(session)]
+
+
+class _Expected(NamedTuple):
+    """A hold that its function is meant to release."""
+
+    hold: Hold
+    name: str  # the lock's expression
+    compiled_lock: object  # kept alive, since only its state shows that other code has released it
+
+
+class Locks(Kind, Lender):
+    name = "lock"
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._holds = Holds(session.origins, self._taken)
+        self._profiler = compiled.AcquireProfiler(session, self._holds)
+        self._expected: dict[int, _Expected] = {}  # by serial
+        self._limit = 256
+
+    def install(self) -> None:
+        hooks.install(self.session.patches, self._holds)
+        self._profiler.install()
+
+    def opened(self, watch: Watch) -> None:
+        if (loop := running_loop()) is not None:
+            self._profiler.start(loop)
+
+    def closed(self, watch: Watch) -> None:
+        if not self.session.wanting(self.name):
+            self._profiler.stop()
+
+    def switching(self, owners: Owners) -> None:
+        if running_loop() is None:
+            self._profiler.stop()
+
+    def loans(self) -> Iterable[Loan]:
+        recorded = set()
+        for loan in self._holds.loans():
+            recorded.add(id(loan.source))
+            yield loan
+        yield from (loan for loan in compiled.loans(self.session) if id(loan.source) not in recorded)
+
+    def _taken(self, hold: Hold, caller: FrameType) -> None:
+        if caller.f_code.co_name == "__aenter__" or not hold.lines or not (taker := hold.lines[0]).alone:
+            return  # `async with` releases it, or this is not own code
+        if not (watches := self.session.wanting(self.name)) or (pairing := source.pairing_at(taker)) is None:
+            return
+        if not any(watch.own.is_product(taker.code.co_filename) for watch in watches):
+            return
+        if pairing.only_on_error and hold.noun == "permit":
+            return  # a budget, which a failure refunds
+        if not inspect.isroutine(names.stored(lock := hold(), "release")):
+            return  # the test has mocked it
+        lines = hold.lines
+        self.session.origins.trace(Hold, lock, caller, blank=hold)
+        hold.lines = lines
+        self._expected[hold.serial] = _Expected(hold, pairing.lock, hooks.compiled_lock(lock))
+        if len(self._expected) > self._limit:
+            self._limit = 2 * len(self._unreleased()) + 256
+
+    def _unreleased(self) -> list[_Expected]:
+        """Forgets the others."""
+        for serial, (hold, *_) in self._expected.copy().items():
+            if hold.is_over or hold.account.is_shared or not hold.owners or hooks.is_free(hold()):
+                self._expected.pop(serial, None)
+        return [*self._expected.copy().values()]
+
+    def after_test(self, test: Owner) -> None:
+        if self._expected:
+            self._judge(lambda owner: owner.lead.ended, "when its test ended")
+
+    def settle(self, is_due: Callable[[Owner], bool], loop: Any, when: str) -> None:
+        if loop is None:
+            self._judge(is_due, when)
+            return
+        # The loop's shutdown will interrupt these. Then the leak is the task, which has been reported.
+        for hold, *_ in self._unreleased():
+            task = self._holds.holder_of(hold)
+            if hooks.loop_of(task) is loop and self._is_in_progress(hold):
+                hold.is_over = True
+
+    def _judge(self, is_due: Callable[[Owner], bool], when: str) -> None:
+        watches, reported = self.session.wanting(self.name), set()
+        with self.session.convicting:
+            for hold, name, _ in self._unreleased():
+                due = [owner for owner in hold.owners or () if owner.watch in watches and is_due(owner)]
+                if not due or self._is_in_progress(hold):
+                    continue
+                taker = hold.lines[0]
+                details = Details(names.Target(taker.function, False), name)
+                for owner in due:
+                    # Many permits that one line took from one semaphore are one leak.
+                    if (key := (owner, hold.account.serial, taker.code, taker.offset)) not in reported:
+                        reported.add(key)
+                        findings.add(
+                            owner, hold, findings.fields_of(self.name, hold, details, owner) | {"judged": when}
+                        )
+                    hold.release(owner.watch)
+
+    def _is_in_progress(self, hold: Hold) -> bool:
+        """Whether the call that took the lock may still be running."""
+        if (coroutine := hooks.coroutine_of(self._holds.holder_of(hold))) is None:
+            return False
+        if getattr(coroutine, "cr_running", False):
+            idents = (get_ident(), *stacks.of_other_threads())
+            frames = [frame for ident in idents for frame in stacks.of_thread(ident)]
+        else:
+            frames = stacks.of_coroutine(coroutine)
+        return any(frame.f_code is hold.lines[0].code for frame in frames)
