@@ -207,6 +207,7 @@ class Record(NamedTuple):
     blind: bool = False  # some of that is for a hook point that is missing or dead
     swept: Mapping[str, int] = MappingProxyType({})  # "file:line" of a user's sweep, to the tasks that only it ended
     incomplete: bool = False  # the run was refused, interrupted or killed
+    abandoned: frozenset[str] = frozenset()  # the functions of tasks and jobs that a sweep gave up waiting for
     hangs: tuple[Hang, ...] = ()
     trials: Mapping[str, int] = MappingProxyType({})  # how many ran, by kind
     untried: Mapping[str, tuple[str, ...]] = MappingProxyType({})  # a reason, to the tests that it kept from a trial

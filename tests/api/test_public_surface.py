@@ -55,7 +55,7 @@ def test_a_leaks_fields():
     assert " ".join(field.name for field in dataclasses.fields(leakguard.Leak)) == (
         "kind name function test fixture package worker created_by stack waiting_on exempt exemption after_failure"
         " daemon pid top_function generic test_file shared sequence judged allowed errored callers parent cancelled"
-        " in_cycle likely_fix origin test_line wrappers stuck error seconds shard"
+        " in_cycle likely_fix origin test_line wrappers stuck error seconds shard cancelled_at left held_by replay"
     )
 
 

@@ -70,11 +70,8 @@ class World:
     def is_busy(self):
         return self.busy
 
-    def is_quiet(self, seconds):
+    def is_quiet(self, seconds, suspects):
         return self.quiet
-
-    def hurry(self, seconds, suspects):
-        pass
 
     def renewing_here(self):
         return self.here

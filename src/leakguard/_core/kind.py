@@ -107,8 +107,9 @@ class Waker:
         """Whether a runner would wait for one after its sweep of `loop`."""
         return False
 
-    def abandon(self, loop: Any) -> None:
-        """Keep the runner from waiting for those."""
+    def abandon(self, loop: Any) -> list[str]:
+        """Keep the runner from waiting for those. Returns their functions."""
+        return []
 
 
 class Loan(NamedTuple):

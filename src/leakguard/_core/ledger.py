@@ -50,6 +50,7 @@ class Watch:
         self.raised: set[Raised] = set()
         self.faults: set[str] = set()
         self.swept: collections.Counter[str] = collections.Counter()  # see `Record`
+        self.abandoned: set[str] = set()  # the same
         self.has_forked = False  # into a worker process
         self.unwatched: set[str] = set()
         self.blind: set[str] = set()  # like `unwatched`, where the cause is a hook point that is missing or dead
@@ -67,6 +68,7 @@ class Owner:
     function: str | None = None  # the name of the test's or fixture's function
     shared: str | None = None  # names one instance of a wider fixture, the same on every worker
     grace = DEFAULT_GRACE
+    wakes_sleepers = False  # the user gave that grace, so timers fire in it
     allow: tuple[str, ...] = ()
     enabled = True
     failed = False
@@ -90,6 +92,11 @@ class Owner:
         """Its test is over, and a leak of it is reported."""
         lead = self.lead
         return lead.ended and lead.reported and not lead.is_being_judged
+
+    def give_grace(self, seconds: float | None) -> None:
+        """Set the grace that the user gave, if they gave one."""
+        if seconds is not None:
+            self.grace, self.wakes_sleepers = seconds, True
 
     def was_swept(self, loop: object) -> bool:
         return (swept := self.lead.swept) is not None and swept() is loop
@@ -121,6 +128,7 @@ class Origin(weakref.ref[Any]):
     judged_by: Owners = ()  # its owners before the first release
     stand_in: object = None  # for what is no Python object: the referent, kept until the real thing has ended
     root = False  # the task that a runner was asked to run
+    is_cleanup = False  # a task that a cancelled one started as it unwound, or a descendant of that
     is_worker = False  # of a pool: it waits between jobs by design
     running_since: float | None = None  # set if it runs on while the judge looks at it, as a thread does
 

@@ -110,6 +110,8 @@ class Origins:
             self._hosts = [host for host in self._hosts if host() is not None] + [weakref.ref(thing)]
         if parent is not None:
             origin.inherit(parent)
+            if parent.is_cleanup or (task is not None and task.cancelling()):
+                origin.is_cleanup = True
         return origin
 
     def answering(self, task: object = None) -> Owners:

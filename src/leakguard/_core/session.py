@@ -27,8 +27,7 @@ _session: "Session | None" = None
 class Judge(Protocol):
     """What the layer above does at the moments when evidence is about to vanish."""
 
-    def sweep(self, loop: Loop, cancel_all: Callable[[], object]) -> None: ...
-    def closing(self, loop: Loop, since: int) -> None: ...
+    def install(self) -> None: ...
     def catch_all(self, loop: Loop, caller: FrameType) -> None: ...
     def handing_over(self) -> None: ...
     async def ending(self, scheduler: object, since: int) -> None: ...
@@ -44,7 +43,7 @@ class Session:
         self.watches: list[Watch] = []
         self.contain = self.patches = Patches(self._note_fault, self._note_blind)
         self.origins = Origins(Table())
-        self.loops = Loops(self)
+        self.loops = Loops(self.patches, self.origins)
         self.convicting = RLock()  # loops close on any thread, so two verdicts can reach one suspect at once
         self.kinds: list[Kind] = []
         self.shared: dict[type, Any] = {}  # what several kinds use, by its class
@@ -96,6 +95,7 @@ class Session:
         if is_first:
             with self.patches.hooking("event loops"):
                 self.loops.install()
+                self.judge.install()
             self._install(self.kinds)
         self._install(self._load(sorted(watch.kinds - {kind.name for kind in self.kinds})))
         watch.blind |= self._blind

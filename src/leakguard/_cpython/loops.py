@@ -4,7 +4,6 @@ import asyncio
 import collections
 import gc
 import inspect
-import math
 import sys
 from asyncio import BaseEventLoop, Handle  # bound now, since tests mock the package's names
 from asyncio.selector_events import BaseSelectorEventLoop
@@ -23,12 +22,15 @@ RUNNER_SWEEP = "asyncio.runners._cancel_all_tasks"
 _STEPS = ("builtin_function_or_method", "TaskStepMethWrapper")  # a task's next step, or such as `set.discard`
 
 
-def hook_asyncio(patches: Patches, running: Function, closing: Function, sweep: Callable[[Function], Function]) -> None:
-    # Not on their base: they close the loop's self-pipe before they call it, and then it cannot be turned.
+def hook_asyncio(patches: Patches, running: Function, closing: Function) -> None:
+    # Not on their base: they close the loop's self-pipe before they call it, and then it cannot be run.
     patches.before(BaseSelectorEventLoop, "close", closing)
     if sys.platform == "win32":
         patches.before(asyncio.proactor_events.BaseProactorEventLoop, "close", closing)
     patches.before(BaseEventLoop, "_check_running", running)
+
+
+def hook_runner(patches: Patches, sweep: Callable[[Function], Function]) -> None:
     patches.wrap(asyncio.runners, "_cancel_all_tasks", sweep)
 
 
@@ -88,21 +90,23 @@ def is_idle(loop: Loop) -> bool:
         return False
 
 
-def turn(loop: Loop) -> bool:
+def run_once(loop: Loop) -> bool:
     """Run one iteration of an idle loop. False if it cannot be run."""
-    return is_idle(loop) and run(loop, once=True)
-
-
-def run(loop: Loop, *, once: bool = False) -> bool:
+    if not is_idle(loop):
+        return False
     try:
-        if once:
-            loop.stop()
+        loop.stop()
         loop.run_forever()
     except SystemExit:
         pass  # a suspect ended by raising it, which is noted like any other exception
     except Exception:  # a loop that is only partly real, as tests of loops make
         return False
     return True
+
+
+def runs_unseen(loop: Loop) -> bool:
+    """Whether it can run without passing our hook, as under nest_asyncio."""
+    return any("_check_running" in vars(cls) for cls in type(loop).__mro__ if cls is not BaseEventLoop)
 
 
 def _queue(loop: Any) -> "collections.deque[Any] | None":
@@ -137,7 +141,7 @@ def parts_of(handle: object) -> list[Any]:
 
 
 def ready_callbacks(loop: object) -> Iterator[Callback]:
-    """What the next turn would run, apart from tasks' steps and built-ins."""
+    """What the next iteration would run, apart from tasks' steps and built-ins."""
     for handle in list(_queue(loop) or ()):
         if names.is_a(handle, Handle):
             callback, args = handle._callback, handle._args
@@ -148,25 +152,18 @@ def ready_callbacks(loop: object) -> Iterator[Callback]:
             yield callback, args if type(args) is tuple else ()
 
 
-def idle_for(loop: Any) -> float:
-    """Seconds for which it has nothing to do unless another thread wakes it. In doubt, 0."""
-    if is_compiled(loop):
-        return _compiled_idle_for(loop)
-    if not waits_only_for_timers(loop) or loop._ready:
-        return 0
-    return float(loop._scheduled[0].when() - loop.time()) if loop._scheduled else math.inf
-
-
 def waits_only_for_timers(loop: Any) -> bool:
-    """It watches no descriptor but its self-pipe."""
+    """Whether it watches no descriptor but the one by which other threads wake it. In doubt, no."""
+    if is_compiled(loop):
+        return _is_libuv_idle(loop)
     return names.is_a(loop, BaseSelectorEventLoop) and len(loop._selector.get_map()) == 1
 
 
-def _compiled_idle_for(loop: Any) -> float:
+def _is_libuv_idle(loop: Any) -> bool:
     """libuv counts what can wake a loop. Beside its timers, an idle one has just the handle for other threads."""
     pointer_of = getattr(sys.modules.get("uvloop.loop"), "libuv_get_loop_t_ptr", None)
-    if pointer_of is None or is_busy(loop) is not False or loop.is_running():
-        return 0
+    if pointer_of is None or loop.is_running():
+        return False
     import ctypes
 
     unpack = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
@@ -174,10 +171,7 @@ def _compiled_idle_for(loop: Any) -> float:
     word = ctypes.sizeof(ctypes.c_void_p)  # uv_loop_t begins: data, active_handles, two queue links, active_reqs
     handles, requests = (ctypes.c_uint.from_address(address + offset * word).value for offset in (1, 4))
     sets = (held for held in gc.get_referents(loop) if type(held) is set)
-    timers = [each for held in sets for each in held if type(each).__name__ == "TimerHandle"]
-    if requests or handles != 1 + len(timers):
-        return 0
-    return float(min((timer.when() for timer in timers), default=math.inf) - loop.time())
+    return not requests and handles == 1 + sum(type(each).__name__ == "TimerHandle" for held in sets for each in held)
 
 
 def callback_behind(callback: Any, args: tuple[Any, ...]) -> names.Target:

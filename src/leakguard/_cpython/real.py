@@ -30,6 +30,13 @@ def off_loop() -> Iterator[None]:
         _set_running_loop(loop)
 
 
+def keep_for_ever(thing: object) -> None:
+    """Not even the end of the process finalises it."""
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
 class Real:
     """Kept in a class, where freezegun's and pyfakefs's scans of module attributes do not reach."""
 
@@ -47,6 +54,6 @@ class Real:
 
     @staticmethod
     def sleep(seconds: float) -> None:
-        lock = Real.lock()
-        with lock, off_loop():
-            lock.acquire(timeout=seconds)
+        if seconds:
+            with (lock := Real.lock()), off_loop():
+                lock.acquire(timeout=seconds)

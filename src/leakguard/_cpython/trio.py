@@ -1,6 +1,7 @@
 """trio's tasks: where they can be seen to start, and the moment before `trio.run` cancels its system tasks."""
 
 import gc
+import math
 import sys
 from collections.abc import Callable, Coroutine
 from types import FrameType
@@ -18,9 +19,9 @@ def hook(patches: Patches, spawned: Callable[[Any, bool], None], ending: Callabl
 
     def make(original: Function) -> Function:
         def task_exited(runner: Any, task: Any, outcome: object) -> object:
-            if task is runner.main_task and patches.active:
-                with patches:
-                    if (judgement := ending(runner)) is not None:
+            if patches.active:
+                with patches, patches.hooking("trio's tasks"):
+                    if task is runner.main_task and (judgement := ending(runner)) is not None:
                         runner.spawn_impl(judgement, (), task.parent_nursery, "leakguard")
             try:
                 return original(runner, task, outcome)
@@ -74,6 +75,28 @@ def everywhere() -> list[Any]:
     cls = getattr(sys.modules.get(_RUN), "Runner", None)
     runners = [each for each in gc.get_objects() if type(each) is cls] if cls else []
     return [task for runner in runners for task in runner.tasks.copy()]
+
+
+class SuspendedDeadlines:
+    """Keeps the deadlines of a run's tasks from passing, unless a task is cancelled already. None is no run."""
+
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+        self._left: dict[Any, float] = {}  # by cancel scope
+
+    def update(self) -> None:
+        for task in () if self._runner is None else self._runner.tasks:
+            scopes: list[Any] = []
+            status = task._cancel_status
+            while status is not None:
+                scopes, status = [*scopes, status._scope], status.parent
+            for scope in () if any(each._cancel_called for each in scopes) else scopes:
+                if scope.deadline != math.inf:
+                    self._left[scope], scope.deadline = scope.deadline - self._runner.clock.current_time(), math.inf
+
+    def end(self) -> None:
+        for scope, left in self._left.items():
+            scope.deadline = self._runner.clock.current_time() + left
 
 
 async def checkpoint() -> None:

@@ -15,7 +15,8 @@ class Block:
         self._watch = watch_here(kinds)
         self.session = records.start(self._watch)
         self.owner = owner = Owner(self._watch)
-        owner.grace, owner.allow = grace, allow
+        owner.allow = allow
+        owner.give_grace(grace)
         for outer in self.session.origins.ambient:
             owner.test, owner.test_file, owner.fixture = outer.test, outer.test_file, outer.fixture
             owner.function = outer.function

@@ -5,7 +5,7 @@ calls it again. So its races can be played through with fakes.
 """
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from leakguard._core.ledger import Owner, Owners
@@ -33,11 +33,8 @@ class Schedulers(Protocol):
     def is_busy(self) -> bool | None:
         """Whether a loop that the driver turns has ready callbacks. None if one does not show."""
 
-    def is_quiet(self, seconds: float) -> bool:
-        """Whether it is certain that nothing in this process moves for so long."""
-
-    def hurry(self, seconds: float, suspects: list[Suspect]) -> None:
-        """Move the clock on by up to so much, running what falls due, if no suspect can tell the difference."""
+    def is_quiet(self, seconds: float, suspects: Sequence[Suspect]) -> bool:
+        """Whether it is certain that nothing moves these suspects on for so long."""
 
     def renewing_here(self) -> Owners:
         """Who answers for what a ready callback may be about to start, in place of one that has ended."""
@@ -107,7 +104,7 @@ class Grace:
         self._turns, self._has_waited = 0, True
         left = max(owner.grace for _, owner in self._open) - self._elapsed
         # Asked before the suspects are listed: if all is quiet now, none of them can end after that.
-        quiet_for = left if left > 0 and self._schedulers.is_quiet(left) else None
+        quiet_for = left if left > 0 and self._schedulers.is_quiet(left, [*self._open.values()]) else None
         known = self._open.keys()
         if not (suspects := self._look()):
             return self._enter(State.BETWEEN)
@@ -146,8 +143,7 @@ class Grace:
                 lead.is_being_judged = True
             self._is_being_judged = overdue
             return self._close(suspects)
-        self._schedulers.hurry(min(owner.grace for owner in owners) - elapsed, suspects)
-        return 0 if busy or self._elapsed - elapsed > PAUSE else PAUSE
+        return 0 if busy else PAUSE
 
     def _close(self, suspects: list[Suspect] | None = None) -> float:
         self._convict_overdue(self._look() if suspects is None else suspects)

@@ -12,7 +12,7 @@ from leakguard._core.ledger import Finding, Owner, Watch
 from leakguard._core.session import Session, open_watch
 from leakguard._judge import waiting
 from leakguard._judge.suspects import Docket
-from leakguard._judge.sweeps import Judge
+from leakguard._judge.sweeps import Sweeps
 from leakguard._model import Leak, Record
 from leakguard._patterns import fits
 
@@ -20,7 +20,7 @@ _BLANK = Leak(kind="", function="")
 
 
 def start(watch: Watch) -> Session:
-    return open_watch(watch, Judge)
+    return open_watch(watch, Sweeps)
 
 
 def judge_the_rest(session: Session, nobody: Owner, when: str) -> None:
@@ -31,7 +31,7 @@ def judge_the_rest(session: Session, nobody: Owner, when: str) -> None:
     for kind in session.kinds:
         kind.conclude(nobody)
     session.switching((nobody,))
-    docket = Docket(session, when, nobody.since, lambda owner: owner.watch is nobody.watch)
+    docket = Docket(session, when, nobody.since, lambda owner: owner.watch is nobody.watch, is_last=True)
     try:
         waiting.judge(docket)
     except KeyboardInterrupt:
@@ -87,6 +87,7 @@ def record_of(watch: Watch, worker: str | None = None) -> Record:
         faults=frozenset(watch.faults),
         unwatched=frozenset(watch.unwatched | watch.blind),
         blind=bool(watch.blind),
+        abandoned=frozenset(watch.abandoned),
         swept=dict(watch.swept),
         sources=dict(watch.frames.sources),
     )

@@ -10,12 +10,12 @@ from asyncio import Future, all_tasks  # bound now, since tests mock the package
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
-from leakguard._core.ledger import Owner, Owners
-from leakguard._core.session import Session
+from leakguard._core.ledger import Owners
 from leakguard._cpython import loops, names, transports, trio
-from leakguard._cpython.hurry import Hurry
 from leakguard._cpython.real import Real, running_loop
 from leakguard._cpython.tasks import current_task
+from leakguard._judge.sleepers import Sleepers
+from leakguard._judge.suspects import Docket, Suspect
 
 __all__ = ["Schedulers", "checkpoint", "running_loop"]
 
@@ -29,43 +29,25 @@ def _bare_yield() -> Generator[None, None, None]:
 
 
 async def checkpoint() -> None:
-    """Let the loop turn once. Not `asyncio.sleep(0)`, which tests mock."""
+    """Let the loop run one iteration. Not `asyncio.sleep(0)`, which tests mock."""
     await (trio.checkpoint() if running_loop() is None and trio.current_task() else _bare_yield())
 
 
 class Schedulers:
-    """`turned` are the loops that the grace turns, or runs `inside` of. None stands for trio, which shows nothing.
+    """`driven` are the loops that the grace runs, or runs inside of. None stands for trio, which shows no queue."""
 
-    Only owners that are due count, for what is newer than `since`, and only on the `closing` loop if it is given.
-    """
+    def __init__(self, docket: Docket, driven: Sequence[Any], sleepers: Sleepers) -> None:
+        self._session, self._since, self._is_due = docket.session, docket.since, docket.is_due
+        self._closing, self._loops, self._sleepers = docket.loop, driven, sleepers
+        self._began = Real.clock()
 
-    def __init__(
-        self,
-        session: Session,
-        turned: Sequence[Any],
-        since: int,
-        is_due: Callable[[Owner], bool],
-        closing: Any = None,
-        *,
-        inside: bool = False,
-    ) -> None:
-        self._session, self._loops, self._since, self._is_due, self._closing = session, turned, since, is_due, closing
-        self._hurry = Hurry(closing) if closing is not None and turned and not inside else None
-        self._began, self._waived = Real.clock(), 0.0
+    def run_once(self) -> None:
+        """Run one iteration of each loop. One that cannot be run is dropped."""
+        self._loops = [loop for loop in self._loops if self._run_once(loop)]
 
-    def clock(self) -> float:
-        return Real.clock() + self._waived + (self._hurry.skipped if self._hurry else 0)
-
-    def pause(self, seconds: float) -> None:
-        if seconds:
-            Real.sleep(seconds)
-
-    def turn(self) -> None:
-        if self._hurry is not None and self._hurry.skipped:
-            self._hurry.turn()
-        else:
-            turn = self._session.loops.borrow if self._closing is None else loops.turn
-            self._loops = [loop for loop in self._loops if turn(loop)]
+    def _run_once(self, loop: Any) -> bool:
+        with self._session.loops.borrowed(loop, is_ours=loop is self._closing) as is_free:
+            return is_free and self._sleepers.run_once(loop)
 
     def collect_garbage(self) -> None:
         gc.collect()
@@ -74,39 +56,44 @@ class Schedulers:
         busy = [loops.is_busy(loop) for loop in self._loops]
         return True if any(busy) else None if None in busy else False
 
-    def is_quiet(self, seconds: float) -> bool:
-        return self._only_loops_move(seconds, lambda: all(loops.idle_for(loop) > seconds for loop in self._loops))
+    def is_quiet(self, seconds: float, suspects: Sequence[Suspect]) -> bool:
+        def loops_are_idle() -> bool:
+            return all(self._has_no_timer(loop, seconds) and loops.waits_only_for_timers(loop) for loop in self._loops)
 
-    def _only_loops_move(self, seconds: float, loops_agree: Callable[[], bool]) -> bool:
-        if not loops_agree():
+        def are_beyond_reach() -> bool:
+            awake_on = {each.loop for each in suspects if not self._sleepers.include(each.thing)}
+            return self.is_busy() is False and all(self._is_deserted(loop, seconds) for loop in awake_on)
+
+        if self._with_threads_asleep(seconds, loops_are_idle):
+            return True
+        if Real.clock() < self._began + _IN_FLIGHT:
             return False
-        deadline = self.clock() + seconds
-        proofs = [kind.asleep(deadline, self._since) for kind in self._session.wakers]
-        # One thread may have woken another, or a loop, between two of our looks. If all the proofs still hold
-        # afterwards, there was a moment at which everything was asleep at once.
-        return None not in proofs and loops_agree() and all(proof is not None and proof() for proof in proofs)
-
-    def hurry(self, seconds: float, suspects: Sequence[Any]) -> None:
-        if Real.clock() > self._began + _IN_FLIGHT and self._are_beyond_help(seconds, suspects):
-            self._waived += seconds
-            return
-        if (hurry := self._hurry) is None:
-            return
-        kind, origin, thing, _ = suspects[0]
-        if self._only_loops_move(seconds, lambda: hurry.is_possible(seconds)):
-            hurry.run(seconds, lambda: kind.is_live(origin, thing))
-
-    def _are_beyond_help(self, seconds: float, suspects: Sequence[Any]) -> bool:
-        def loops_agree() -> bool:
-            return all(
-                _is_deserted(loop, seconds)
-                for loop in {each.kind.loop_of(each.origin, each.thing) for each in suspects}
-            )
-
         if self._closing is None:
-            return self._only_loops_move(seconds, loops_agree)
+            return self._with_threads_asleep(seconds, are_beyond_reach)
         # No thread can count on reaching a loop that is closing, except a job that its runner waits for.
-        return loops_agree() and not any(kind.holds_up(self._closing) for kind in self._session.wakers)
+        return are_beyond_reach() and not any(kind.holds_up(self._closing) for kind in self._session.wakers)
+
+    def _has_no_timer(self, loop: Any, seconds: float) -> bool:
+        return loops.is_busy(loop) is False and self._sleepers.next_timer_in(loop) > seconds
+
+    def _is_deserted(self, loop: Any, seconds: float) -> bool:
+        """It has no task that is awake, no callback in time, and no protocol that might act on a message."""
+        if not isinstance(loop, loops.Loop) or (loop.is_running() and loop is not running_loop()):
+            return False
+        return (
+            self._has_no_timer(loop, seconds)
+            and all(task is current_task(loop) or self._sleepers.include(task) for task in all_tasks(loop))
+            and transports.are_passive(loop)
+        )
+
+    def _with_threads_asleep(self, seconds: float, holds: Callable[[], bool]) -> bool:
+        if not holds():
+            return False
+        deadline = Real.clock() + seconds
+        proofs = [kind.asleep(deadline, self._since) for kind in self._session.wakers]
+        # One thread may wake another, or a loop, between two checks. If all the proofs still hold afterwards, there
+        # was a moment at which everything was asleep at once.
+        return None not in proofs and holds() and all(proof is not None and proof() for proof in proofs)
 
     # A leak may be between two generations: a task has ended, and a callback is about to start the next.
     # Nothing is alive at that moment, so a list of suspects would miss it.
@@ -144,14 +131,6 @@ class Schedulers:
 
     def _first_due(self, candidates: Iterable[Owners]) -> Owners:
         return next((each for each in candidates if any(o.watch.open and self._is_due(o) for o in each)), ())
-
-
-def _is_deserted(loop: Any, seconds: float) -> bool:
-    """It has no task, no callback in time, and no protocol that might act on a message."""
-    if not isinstance(loop, loops.Loop) or (loop.is_running() and loop is not running_loop()):
-        return False
-    is_empty = loops.is_busy(loop) is False and all_tasks(loop) <= {current_task(loop)}
-    return is_empty and transports.next_timer_in(loop) > seconds and transports.are_passive(loop)
 
 
 def _is_users_function(thing: object) -> bool:

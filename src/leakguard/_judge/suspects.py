@@ -48,6 +48,7 @@ class Docket(NamedTuple):
     is_due: Callable[[Owner], bool]
     loop: Any = None
     convicts: bool = True
+    is_last: bool = False  # the run is ending
 
     def suspects(self, since: int = 0) -> list[Suspect]:
         """It changes nothing, so it can be repeated."""

@@ -1,14 +1,19 @@
 """Drives a grace, on this thread or from inside a running loop.
 
-Loops are turned one iteration at a time, with real sleeps between. That needs no task and no timer, so tests cannot
-see it and a frozen clock cannot stall it.
+Loops are run one iteration at a time, with real sleeps between. That needs no task and no timer, so tests cannot see
+it and a frozen clock cannot stall it.
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 from leakguard._core.ledger import NEWEST, Owner
+from leakguard._cpython import trio
+from leakguard._cpython.real import Real, running_loop
+from leakguard._cpython.tasks import is_task
 from leakguard._judge.grace import Grace
-from leakguard._judge.schedulers import Schedulers, checkpoint, running_loop
+from leakguard._judge.schedulers import Schedulers, checkpoint
+from leakguard._judge.sleepers import Sleepers
 from leakguard._judge.suspects import Docket, Suspect
 from leakguard._model import DEFAULT_GRACE
 
@@ -27,44 +32,65 @@ def wait_only(docket: Docket) -> None:
 
 
 def _wait(docket: Docket, suspects: list[Suspect]) -> None:
-    session = docket.session
-    if (blocked := running_loop()) is not None:  # we are inside it, so neither it nor any other loop can turn here
-        docket.convict([each for each in suspects if each.kind.loop_of(each.origin, each.thing) is blocked])
-        loops = []
-    elif docket.loop is None:
-        threads = (each.origin.serial for each in suspects if each.origin.running_since is not None)
-        loops = session.loops.idle(max(threads, default=0))
-    else:
-        loops = [docket.loop]
-    schedulers = Schedulers(session, loops, docket.since, docket.is_due, docket.loop)
+    session, loops = docket.session, _loops_to_run(docket, suspects)
+    sleepers = Sleepers(session)
+    schedulers = Schedulers(docket, loops, sleepers)
     acting = (suspects[0].origin.owners or ()) if suspects else schedulers.renewing()
     if not (suspects or acting or (suspects := docket.suspects())):  # another thread may have started one meanwhile
         return
     owners = {*acting, *(suspect.owner for suspect in suspects)}
     _shorten(owner for owner in owners if owner.watch.interrupted)
-    grace = Grace(docket, schedulers, schedulers.clock, suspects)
+    if not all(owner.wakes_sleepers for owner in owners):
+        sleepers.keep_asleep(loop for loop in loops if not _stays_in_use(docket, loop))
+    grace = Grace(docket, schedulers, Real.clock, suspects)
     try:
         # Otherwise what a suspect's callbacks start would be blamed on the fixture that is closing the loop.
         with session.origins.acting_as(acting):
-            schedulers.turn()
+            schedulers.run_once()
             while (pause := grace.step()) is not None:
-                schedulers.pause(pause)
-                schedulers.turn()
+                Real.sleep(pause)
+                schedulers.run_once()
     except KeyboardInterrupt:
         _shorten(owners)  # they are judged again as the run ends
         raise
     finally:
         grace.end()
+        sleepers.end()
+
+
+def _loops_to_run(docket: Docket, suspects: list[Suspect]) -> list[Any]:
+    """It also decides the suspects of a loop that cannot be run."""
+    loops = docket.session.loops
+    for each in suspects:
+        if is_task(each.thing) and each.thing.cancelling() and not loops.has_run(each.loop):
+            each.release()  # it was stopped before it began
+    if (blocked := running_loop()) is not None:  # we are inside it, so no loop can run on this thread
+        docket.convict([each for each in suspects if each.loop is blocked])
+    elif docket.loop is None:
+        return loops.idle()
+    elif loops.has_run(docket.loop):
+        return [docket.loop]
+    else:
+        docket.convict(suspects)
+    return []
+
+
+def _stays_in_use(docket: Docket, loop: Any) -> bool:
+    """Whether it would run anyway: it is not closing, the run goes on, and a wider scope made it."""
+    if docket.loop is not None or docket.is_last:
+        return False
+    maker = docket.session.loops.maker_of(loop)
+    return maker is None or not docket.is_due(maker)
 
 
 def _shorten(owners: Iterable[Owner]) -> None:
-    """Whoever has pressed Ctrl-C is tired of waiting."""
+    """After Ctrl-C, cap each grace at the default."""
     for owner in owners:
         owner.grace = min(owner.grace, DEFAULT_GRACE)
 
 
 async def judge_async(docket: Docket) -> None:
-    """The same from inside a running loop, which turns whenever we yield to it."""
+    """The same from inside a running loop, which runs an iteration whenever we yield to it."""
     await _wait_async(docket)
     _settle(docket)
 
@@ -75,17 +101,23 @@ async def wait_only_async(docket: Docket) -> None:
 
 
 async def _wait_async(docket: Docket) -> None:
-    schedulers = Schedulers(docket.session, [running_loop()], docket.since, docket.is_due, docket.loop, inside=True)
+    schedulers = Schedulers(docket, [running_loop()], Sleepers(docket.session))
     if not ((suspects := docket.suspects()) or schedulers.renewing() or (suspects := docket.suspects())):
         return
-    grace = Grace(docket, schedulers, schedulers.clock, suspects)
+    # Of the loops that are judged from inside, only trio's is about to close.
+    is_waking = docket.loop is None or any(suspect.owner.wakes_sleepers for suspect in suspects)
+    deadlines = trio.SuspendedDeadlines(None if is_waking else docket.loop)
+    grace = Grace(docket, schedulers, Real.clock, suspects)
     try:
-        await checkpoint()
-        while (pause := grace.step()) is not None:
-            schedulers.pause(pause)
+        pause: float | None = 0
+        while pause is not None:
+            Real.sleep(pause)
+            deadlines.update()
             await checkpoint()
+            pause = grace.step()
     finally:
         grace.end()
+        deadlines.end()
 
 
 def _settle(docket: Docket) -> None:

@@ -62,7 +62,7 @@ class Run:
             own=own_code(root),
         )
         self._nobody = Owner(self._watch)
-        self._nobody.grace = settings.policy.grace
+        self._nobody.give_grace(settings.policy.grace)
         self._session = records.start(self._watch)
         config.add_cleanup(lambda: close_watch(self._watch))
         self._session.switch(self._nobody)

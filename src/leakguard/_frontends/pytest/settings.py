@@ -10,7 +10,7 @@ from leakguard import _values as values
 from leakguard._exempt.file import DEFAULT_NAME, Action
 from leakguard._frontends import outputs
 from leakguard._frontends.pytest import hooks
-from leakguard._model import DEFAULT_GRACE, DEFAULT_KINDS, InputError, Options, Rules
+from leakguard._model import DEFAULT_KINDS, InputError, Options, Rules
 
 SCOPES = ("session", "package", "module", "class", "test", "function")
 
@@ -19,7 +19,7 @@ class Policy(NamedTuple):
     """What the marker can change."""
 
     scope: str
-    grace: float
+    grace: float | None  # None unless the user gave one
     enabled: bool = True
     allow: tuple[str, ...] = ()
 
@@ -60,9 +60,9 @@ class Settings:
             raise InputError(" and ".join(f"--leakguard-{action}" for action in actions) + " exclude one another")
         rewrites: tuple[Action, ...] = ("baseline", "baseline-paths", "prune")
         self.action = next((action for action in rewrites if action in actions), None)
-        self.policy = Policy(
-            values.choice(*self._read("scope", "session"), SCOPES), values.seconds(*self._read("grace", DEFAULT_GRACE))
-        )
+        source, grace = self._read("grace", None)
+        scope = values.choice(*self._read("scope", "session"), SCOPES)
+        self.policy = Policy(scope, None if grace is None else values.seconds(source, grace))
         self.rules = Rules(
             strict=bool(self._read("strict", False)[1]),
             warn=values.choice(*self._read("mode", "fail"), ("fail", "warn")) == "warn",

@@ -189,7 +189,8 @@ class Tracker:
         owner = Owner(self._watch)
         owner.test, owner.test_file = item.nodeid, self._suite.name_of(item.path)
         owner.function = getattr(item, "originalname", None)
-        owner.grace, owner.allow, owner.enabled = policy.grace, policy.allow, policy.enabled
+        owner.allow, owner.enabled = policy.allow, policy.enabled
+        owner.give_grace(policy.grace)
         return owner
 
     def _enter(self, owner: Owner) -> None:

@@ -128,8 +128,11 @@ class Jobs(Living[Pooled], Waker):
     def holds_up(self, loop: object) -> bool:
         return bool(self._unfinished(loop))
 
-    def abandon(self, loop: Any) -> None:
-        if executors := [executor for job in self._unfinished(loop) if job.pool and (executor := job.pool())]:
+    def abandon(self, loop: Any) -> list[str]:
+        unfinished = self._unfinished(loop)
+        functions = [self.target(origin, job).function for origin in unfinished if (job := origin()) is not None]
+        if executors := [executor for job in unfinished if job.pool and (executor := job.pool())]:
             for executor in executors:
                 executor.shutdown(wait=False, cancel_futures=True)
             loop.set_default_executor(concurrent.futures.ThreadPoolExecutor())  # the runner shuts down this one instead
+        return functions

@@ -121,6 +121,8 @@ class Tasks(Living[Origin], Waker):
                     origin.parent, origin.lines = parent.serial, lines
                     if not lines[0].alone:
                         origin.inherit(parent)
+                    if parent.is_cleanup or creator.cancelling():
+                        origin.is_cleanup = True
                 else:
                     self._trace(task, loop, origin)
                     owners = origin.owners

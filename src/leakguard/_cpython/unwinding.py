@@ -1,0 +1,72 @@
+"""Tells a cancelled task that is cleaning up from one that has gone back to work."""
+
+import dis
+import gc
+import itertools
+import weakref
+from asyncio import CancelledError  # bound now, since tests mock the package's names
+from types import CodeType
+from typing import Any
+
+from leakguard._cpython import names, tasks
+from leakguard._cpython.places import PLUMBING, role_of
+
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_NO_NEXT = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
+_JOINS = ("TaskGroup.__aexit__", "TaskGroup._aexit", "_wait", "wait_for", "_cancel_and_wait")
+
+
+class Cancelled:
+    """Notes where a task waits, just before it is cancelled."""
+
+    def __init__(self, task: Any) -> None:
+        self._task = weakref.ref(task)
+        frames = map(names.frame_of, names.await_chain(task.get_coro()))
+        self._awaits = [(frame.f_code, frame.f_lasti) for frame in frames if frame is not None]
+
+    def is_cleaning_up(self) -> bool:
+        """Whether it is handling its cancellation, or has moved on to code that cannot lead back to where it was.
+
+        A task that only waits for other tasks is not: that depends on them.
+        """
+        if (task := self._task()) is None:
+            return False
+        chain = list(names.await_chain(task.get_coro()))
+        frames = [frame for frame in map(names.frame_of, chain) if frame is not None]
+        if not frames or tasks.awaited_tasks(task):
+            return False
+        if any(role_of(frame) == PLUMBING and frame.f_code.co_qualname in _JOINS for frame in frames[-2:]):
+            return False
+        if any(map(_handles_cancellation, chain)):
+            return True
+        for frame, (code, offset) in zip(frames, self._awaits, strict=False):
+            if frame.f_code is not code:
+                break
+            if frame.f_lasti != offset:
+                return not _leads_to(code, frame.f_lasti, offset)
+        return False
+
+
+def _handles_cancellation(coroutine: object) -> bool:
+    """The exception that a suspended coroutine is handling is the last thing that it shows to the collector."""
+    error: Any = gc.get_referents(coroutine)[-1]
+    for _ in range(10):  # cleanup may be handling an error of its own
+        if not names.is_a(error, BaseException):
+            break
+        if names.is_a(error, CancelledError):
+            return True
+        error = vars(BaseException)["__context__"].__get__(error)
+    return False
+
+
+def _leads_to(code: CodeType, start: int, goal: int) -> bool:
+    """Whether the instruction at `goal` can be reached from that at `start` with no exception."""
+    successors: dict[int, list[int]] = {}
+    for step, following in itertools.pairwise(dis.get_instructions(code)):
+        successors[step.offset] = [step.argval] if step.opcode in _JUMPS else []
+        if not step.opname.startswith(_NO_NEXT):
+            successors[step.offset].append(following.offset)
+    reached = [start]
+    for offset in reached:
+        reached += successors.pop(offset, ())
+    return goal in reached
