@@ -1,6 +1,7 @@
 """Turns places in code into the report's frames, and tells own code from libraries'."""
 
 import os
+import re
 from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
@@ -8,6 +9,8 @@ from typing import NamedTuple
 from leakguard._cpython.places import Place, is_installed
 from leakguard._cpython.system import source_line
 from leakguard._model import Frame
+
+_TEST_CODE = re.compile(r"(^|[/\\])(tests?[/\\]|(conftest|tests?|test_[^/\\]*|[^/\\]*_test)\.py$)")
 
 
 class OwnCode(NamedTuple):
@@ -19,6 +22,10 @@ class OwnCode(NamedTuple):
     def holds(self, file: str) -> bool:
         root = self.root.removesuffix(os.sep) + os.sep
         return file in self.files or (file.startswith(root) and not is_installed(file[len(root) :]))
+
+    def is_product(self, file: str) -> bool:
+        """Whether it is own code, and no test file, `conftest.py` or helper in a folder of tests."""
+        return self.holds(file) and not _TEST_CODE.search(file.removeprefix(self.root))
 
 
 class Frames:
