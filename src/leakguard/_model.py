@@ -34,6 +34,7 @@ KINDS: Mapping[str, KindInfo] = {
         "default", "exception", "{} raised and nobody looked", "catch it, or await the task", at="raised at"
     ),
     "unawaited": KindInfo("default", "coroutine", "{} never awaited", "add the await, or make it a task", "called at"),
+    "lock": KindInfo("default", "lock", "{} that nobody released", "use a with block, or try and finally", "taken at"),
     "blocking": KindInfo("all", "step", "{} held the loop", "use an async call, or asyncio.to_thread", at="held at"),
     "cancellation": KindInfo(
         None, "cancellation", "{} left something behind", "give it back in a finally, or start it in a TaskGroup"
