@@ -2,6 +2,7 @@
 
 import os
 import re
+import sysconfig
 from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from leakguard._cpython.system import source_line
 from leakguard._model import Frame
 
 _TEST_CODE = re.compile(r"(^|[/\\])(tests?[/\\]|(conftest|tests?|test_[^/\\]*|[^/\\]*_test)\.py$)")
+_SCRIPTS = sysconfig.get_path("scripts") + os.sep  # console scripts, such as .venv/bin/uvicorn, are installed code
 
 
 class OwnCode(NamedTuple):
@@ -21,6 +23,8 @@ class OwnCode(NamedTuple):
 
     def holds(self, file: str) -> bool:
         root = self.root.removesuffix(os.sep) + os.sep
+        if file.startswith(_SCRIPTS) and not root.startswith(_SCRIPTS):
+            return False
         return file in self.files or (file.startswith(root) and not is_installed(file[len(root) :]))
 
     def is_product(self, file: str) -> bool:
@@ -44,7 +48,7 @@ class Frames:
         lines = (line for start, end, line in code.co_lines() if start <= offset < end)
         line = next(lines, None) or code.co_firstlineno
         file = code.co_filename
-        if file.startswith(self.root):
+        if file.startswith(self.root) and (self.root.startswith(_SCRIPTS) or not file.startswith(_SCRIPTS)):
             file = file.removeprefix(self.root).replace(os.sep, "/")
         if text := source_line(code.co_filename, line).strip():
             self.sources[f"{file}:{line}"] = text

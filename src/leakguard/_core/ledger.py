@@ -36,8 +36,10 @@ class Watch:
         options: Options | None = None,
         is_machinery: Callable[[FrameType], bool] | None = None,
         own: OwnCode | None = None,
+        judges: bool = True,
     ) -> None:
         self.kinds, self.whole_run, self.is_machinery = kinds, whole_run, is_machinery
+        self.judges = judges and bool(kinds)  # a monitor only counts its kinds
         self.options = options or Options()
         self.frames = Frames(root)
         self.own = own or OwnCode(str(root))

@@ -73,8 +73,8 @@ class Session:
 
     @property
     def is_judging(self) -> bool:
-        """False if only monitors watch. They have no kinds to judge, and leave every shutdown as it is."""
-        return self.patches.active and any(watch.kinds for watch in self.watches)
+        """False if only monitors watch. They leave every shutdown as it is."""
+        return self.patches.active and any(watch.judges for watch in self.watches)
 
     def switch(self, owner: Owner) -> None:
         """Make `owner` the test or fixture that is running."""
@@ -103,7 +103,7 @@ class Session:
         if watch.whole_run:
             self._outer_runs.append((origins.ambient, origins.is_machinery))
             origins.is_machinery = watch.is_machinery
-        elif watch.kinds:
+        elif watch.judges:
             origins.blocks_open += 1
         for kind in self.kinds:
             kind.opened(watch)
@@ -113,7 +113,7 @@ class Session:
         if watch.whole_run:
             ambient, self.origins.is_machinery = self._outer_runs.pop()
             self.origins.switch(ambient, bind=False)
-        elif watch.kinds:
+        elif watch.judges:
             self.origins.blocks_open -= 1
         for kind in self.kinds:
             kind.closed(watch)
