@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from leakguard._model import Entry, Frame, Leak, Passing, alike
+from leakguard._model import TRIAL_KINDS, Entry, Frame, Leak, Passing, alike
 
 
 class Subject(NamedTuple):
@@ -43,7 +43,9 @@ def draft(leaks: list[Leak], passing: Iterable[Passing]) -> Entry:
     sites = sorted({_describe(site) for site in {run[0].origin or run[0].created_by for run in alike(leaks)} if site})
     verb = (leaks[0]._info.start or "started").split()[0].capitalize()
     reason = f"{verb} by the test runner, or by code that left no line."
-    if sites:
+    if subject.kind in TRIAL_KINDS:
+        reason = f"Found by a {subject.kind} trial."
+    elif sites:
         reason = f"{verb} by {', '.join(sites[:2])}{' and others' if sites[2:] else ''}."
     if any(map(subject.covers, passing)):
         if not any(map(_could_be_anyones, leaks)):

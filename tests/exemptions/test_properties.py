@@ -13,7 +13,7 @@ from leakguard._exempt.entries import parse
 from leakguard._exempt.merge import merge
 from leakguard._exempt.rewrite import rewrite
 from leakguard._exempt.verdict import decide
-from leakguard._model import KINDS, Frame, Leak, Passing, Record, Rules
+from leakguard._model import KINDS, Frame, Hang, Leak, Passing, Record, Rules
 from leakguard._model import TestFile as File
 from leakguard._patterns import fits
 from leakguard._report import json
@@ -28,7 +28,7 @@ functions = st.sampled_from(["app.run", "app.poll", "app.*"]) | any_text.map("od
 frames = st.builds(Frame, functions, st.just("app.py"), st.integers(1, 2))
 leaks = st.builds(
     Leak,
-    kind=st.sampled_from(["task", "thread", "resource", "blocking"]),
+    kind=st.sampled_from(["task", "thread", "resource", "blocking", "cancellation", "growth"]),
     origin=st.none() | frames,
     stack=st.lists(frames, max_size=2).map(tuple),
     top_function=st.none() | functions,
@@ -38,6 +38,8 @@ leaks = st.builds(
     test=st.sampled_from([None, *TESTS]),
     shared=st.sampled_from([None, "::db[0]"]),
     created_by=st.none() | frames,
+    cancelled_at=st.none() | frames,
+    left=st.none() | any_text,
     generic=st.booleans(),
     sequence=st.integers(0, 2),
     worker=st.sampled_from(["gw0", "gw1"]),
@@ -54,6 +56,9 @@ records = st.builds(
     incomplete=st.booleans(),
     unwatched=st.frozensets(st.sampled_from(["forked children", "child processes"])),
     swept=st.dictionaries(st.sampled_from(["conftest.py:3", "a.py:9"]), st.integers(1, 3)),
+    hangs=st.lists(st.builds(Hang, test=st.sampled_from(TESTS), at=st.none() | frames), max_size=2).map(tuple),
+    trials=st.dictionaries(st.sampled_from(["growth", "cancellation"]), st.integers(0, 3)),
+    untried=st.dictionaries(st.sampled_from(["trio", "marked"]), st.lists(st.sampled_from(TESTS)).map(tuple)),
     passing=st.frozensets(st.builds(Passing, st.just("task"), functions, st.none()), max_size=1),
 )
 

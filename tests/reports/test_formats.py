@@ -17,6 +17,18 @@ NAMES = [
     "50%0A",
 ]
 
+SERVICE = """
+import asyncio
+
+class Service{0}:
+    def start(self):
+        self.task = asyncio.create_task(self.work{0}())
+    async def work{0}(self):
+        await asyncio.Event().wait()
+    def stop(self):
+        self.task.cancel()
+"""
+
 
 @pytest.fixture
 def awkward(project):
@@ -47,10 +59,10 @@ def test_awkward_names(project, awkward):
     assert [text[:10] for text in errors] == ["leakguard:"] * 2
     assert all(name in errors[0] for name in ["<img src=x>", "nul\\x00", "\\x1b[31mred"])
 
-    markdown = re.sub("```toml.*?```", "", (project.root / "summary.md").read_text(), flags=re.DOTALL)
+    markdown = (project.root / "summary.md").read_text()
     assert not re.search(r"[\x00\x1b]|<img|^lines", markdown, re.MULTILINE)
     rows = [line for line in markdown.splitlines() if line.startswith("|")]
-    assert {row.count("|") for row in rows} == {4}
+    assert {row.count("|") for row in rows} == {6}
     assert all(name in html.unescape("".join(rows)) for name in ["a|b", "<img src=x>", "`tick`"])
 
 
@@ -62,13 +74,30 @@ def test_a_block_says_what_who_where_and_what_to_do(project):
         "blamed on   test_it.py::test_it",
         "asyncio.create_task(self.drain(), name=name)",
         "await self.inbox.get()",
-        "when its event loop closed",
         "workers.Pump.stop()",
-        'function = "workers.Pump.drain"',
+        "--leakguard-baseline",
     ]:
         assert text in output
-    assert "queues.py" not in output
-    assert "queues.py" in project.run("-v").output
+    verbose = project.run("-v").output
+    for text in ["queues.py", "when its event loop closed", 'function = "workers.Pump.drain"']:
+        assert (text in output, text in verbose) == (False, True)
+
+
+@pytest.mark.parametrize(("flags", "env"), [([], {"CI": "true"}), (["-n", "2"], {}), (["--tb=no"], {})])
+def test_ten_leaks_are_each_described_once_in_150_lines(project, flags, env):
+    project.write("app.py", "".join(SERVICE.format(number) for number in range(10)))
+    project.tests("import app\n" + "".join(f"async def test_{n}(): app.Service{n}().start()\n" for n in range(10)))
+    result = project.run(*flags, "-o", "asyncio_default_fixture_loop_scope=function", env=env)
+    assert len(result.output.splitlines()) <= 150
+    assert [result.output.count(f"create_task(self.work{n}())") for n in range(10)] == [1] * 10
+    assert all("create_task(self.work" in case.find("error").text for case in result.cases)
+
+
+def test_an_error_stays_whole_if_the_summary_has_no_room_for_it(project):
+    project.write("app.py", "".join(SERVICE.format(number) for number in range(30)))
+    project.tests("import app\n" + "".join(f"async def test_{n}(): app.Service{n}().start()\n" for n in range(30)))
+    output = project.run().output
+    assert [output.count(f"create_task(self.work{n}())") for n in range(30)] == [1] * 30
 
 
 def test_ten_thousand_leaks_make_a_short_report(project):
@@ -136,7 +165,8 @@ def test_probe_prints_the_table_and_fails_nothing(project):
     project.tests("async def test_it(): Pump().start()", "web/test_web.py")
     result = project.run("--leakguard-probe")
     assert result.status == 0
-    assert re.search(r"workers.Pump.drain +2  mail\n +web\nworkers.Spooler.spool +1  mail\n", result.output)
+    assert re.search(r"workers.Pump.drain +task +2  workers.py:\d+  mail\n +web\n", result.output)
+    assert re.search(r"workers.Spooler.spool +thread +1  workers.py:\d+  mail\n", result.output)
     assert "exemption 1: over (2 matched, max 1)" in result.output
 
 

@@ -9,7 +9,8 @@ import pytest
 from leakguard._exempt.merge import merge
 from leakguard._exempt.verdict import decide
 from leakguard._frontends.pytest.outcomes import _leak_errors
-from leakguard._model import KINDS, Frame, Leak, Record, Rules
+from leakguard._model import KINDS, Entry, Frame, Leak, Passing, Record, Rules
+from leakguard._model import TestFile as File
 from leakguard._report import github, markdown, terminal
 
 OWN, TEST = Frame("shop.open_store", "shop.py", 6), Frame("test_shop.test_it", "test_shop.py", 5)
@@ -127,3 +128,41 @@ def test_each_kind_has_its_words_in_every_format(leak, phrases):
 
 def test_a_kind_from_a_later_release_is_still_reported():
     assert lines_of(judge(like(kind="fiber")))[0] == "1 leaked fiber: shop.poll"
+
+
+@pytest.mark.parametrize(
+    ("fix", "step"), [("await engine.dispose()", "await engine.dispose()"), ("db.Pool.close", "call db.Pool.close()")]
+)
+def test_the_next_step_is_the_real_call(fix, step):
+    assert f"  next step   {step}" in lines_of(judge(like(kind="resource", likely_fix=fix)))
+
+
+def test_only_a_shared_fixture_leads_the_blame():
+    own, shared = (lines_of(judge(like(fixture="client", shared=shared))) for shared in (None, "::client[0]"))
+    assert "  blamed on   test_shop.py::test_it, via fixture client" in own
+    assert "  blamed on   fixture client, set up for test_shop.py::test_it" in shared
+
+
+def test_only_the_users_lines_are_coloured():
+    verdict = judge(like(created_by=LIBRARY))
+    _, own, library, *_ = (line.coloured for line in terminal.report(verdict))
+    assert own == "  started at  \x1b[1;36mshop.py:6\x1b[0m in shop.open_store"
+    assert "\x1b" not in library + terminal.Line(annotations(verdict)[0]).coloured
+
+
+def test_the_last_line_names_the_kinds_that_are_off():
+    assert lines_of(judge(kinds=set(KINDS) - {"blocking", "growth", "cancellation", "timer"})) == [
+        "leakguard: no leaks (off: blocking, cancellation, growth)"
+    ]
+
+
+def test_stragglers_are_named_or_not_mentioned():
+    verdict = judge(stragglers=1, passing={Passing("thread", "shop.flush", None)})
+    assert len(lines_of(verdict)) == 1
+    assert "  thread shop.flush" in [line.text for line in terminal.report(verdict, verbose=True)]
+
+
+def test_a_stale_entry_under_strict_is_the_last_line():
+    record = Record(files={"t.py": File("whole", {"t.py::a": "passed"})})
+    verdict = decide(record, [Entry({"function": "gone"}, "r")], datetime.date(2027, 1, 1), Rules(strict=True))
+    assert lines_of(verdict)[-1] == "leakguard: failed for 1 stale exemption: run --leakguard-prune"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from leakguard._drafts import by_subject, draft
 from leakguard._exempt import near_misses
 from leakguard._exempt.matching import Matcher
-from leakguard._model import Entry, Leak, Passing, Standing, Verdict
+from leakguard._model import TRIAL_KINDS, Entry, Leak, Passing, Standing, Verdict
 
 
 class Changes(NamedTuple):
@@ -41,7 +41,7 @@ def baseline(verdict: Verdict, today: datetime.date, *, with_paths: bool = False
             changes.add.append(entry if entry.max is None else entry._replace(max=counts[index]))
             limit = "no max (some ended by themselves)" if entry.max is None else f"max {counts[index]}"
             if with_paths and not entry.paths:
-                limit += " and no paths (an import or a shared fixture starts it)"
+                limit += " and no paths (a test in any file could be blamed)"
             changes.notes.append(f"added, with {limit}: {entry.title}")
     return changes
 
@@ -50,7 +50,7 @@ def _files(leaks: list[Leak]) -> tuple[str, ...]:
     """Their test files; or none, if some leak would be blamed elsewhere were the tests run in another order."""
     files = set()
     for leak in leaks:
-        if leak.test is None or leak.test_file is None:
+        if leak.test is None or leak.test_file is None or leak.kind in TRIAL_KINDS:
             return ()
         if leak.shared is not None and not leak.shared.startswith(leak.test.partition("::")[0] + "::"):
             return ()

@@ -1,7 +1,9 @@
 """Decides whether a run exercised everything that an entry covers."""
 
+from collections.abc import Mapping
+
 from leakguard._exempt.matching import covers, is_under
-from leakguard._model import DEFAULT_KINDS, KINDS, Entry, Record
+from leakguard._model import BASIC_KINDS, KINDS, TRIAL_KINDS, Entry, Record
 from leakguard._patterns import fits
 
 _GAPS = {"no": "was not collected", "part": "was only partly collected", "failed": "could not be collected"}
@@ -12,22 +14,29 @@ class Coverage:
         self._record = record
         self._blind = next(iter([*record.gaps, *(f"not watched: {what}" for what in sorted(record.unwatched))]), None)
         self._any_passed = any("passed" in file.tests.values() for file in record.files.values())
-        self._by_paths: dict[tuple[str, ...], str | None] = {}
+        self._hung = {hang.test: "did not finish" for hang in record.hangs if hang.test and hang.cause != "slow"}
+        self._untried = {test: f"was not tried: {why}" for why, tests in record.untried.items() for test in tests}
+        self._gaps: dict[tuple[tuple[str, ...], bool], str | None] = {}
 
     def doubt(self, entry: Entry) -> str | None:
         """Why the run may have missed a leak that `entry` is for, or None if it cannot have."""
         if self._blind is not None:
             return self._blind
         pattern = entry.matchers.get("kind")
-        # Without a `kind`, the entry may be for any kind that a plain run watches.
-        kinds = DEFAULT_KINDS if pattern is None else [kind for kind in KINDS if fits(str(pattern), kind)]
-        if off := [kind for kind in kinds if kind not in self._record.kinds]:
-            return f"the kind '{off[0]}' was not watched"
-        if entry.paths not in self._by_paths:
-            self._by_paths[entry.paths] = self._gap(entry)
-        return self._by_paths[entry.paths]
+        # The file format fixes these three for an entry with no `kind`, whatever the default kinds are.
+        kinds = BASIC_KINDS if pattern is None else [kind for kind in KINDS if fits(str(pattern), kind)]
+        for kind in kinds:
+            if kind not in self._record.kinds:
+                return f"the kind '{kind}' was not watched"
+            if kind in TRIAL_KINDS and not self._record.trials.get(kind):
+                return f"no {kind} trial ran"
+        needs_trials = any(kind in TRIAL_KINDS for kind in kinds)
+        if (key := (entry.paths, needs_trials)) not in self._gaps:
+            self._gaps[key] = self._gap(entry, self._untried | self._hung if needs_trials else self._hung)
+        return self._gaps[key]
 
-    def _gap(self, entry: Entry) -> str | None:
+    def _gap(self, entry: Entry, unfinished: Mapping[str, str]) -> str | None:
+        """`unfinished` says, by node id, what kept a test that ran from being checked in full."""
         record = self._record
         for path in entry.paths:
             if path not in record.searched and not any(is_under(path, root) for root in record.searched):
@@ -44,6 +53,9 @@ class Coverage:
             for test, outcome in file.tests.items():
                 if outcome in ("unreached", "failed"):
                     return f"{test} {'failed' if outcome == 'failed' else 'did not run'}"
+        for test, why in unfinished.items():
+            if covers(entry, test.partition("::")[0]):
+                return f"{test} {why}"
         if any("passed" in file.tests.values() for file in files.values()):
             return None
         if any(file.tests or file.collected == "skipped" for file in files.values()):

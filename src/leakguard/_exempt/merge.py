@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, get_args
 
-from leakguard._model import Collected, Leak, Outcome, Record, TestFile
+from leakguard._model import TRIAL_KINDS, Collected, Leak, Outcome, Record, TestFile
 
 T = TypeVar("T")
 
@@ -12,6 +12,7 @@ T = TypeVar("T")
 def merge(records: Sequence[Record]) -> Record:
     files = _union([record.files for record in records], _merge_files)
     sources = _union([record.sources for record in records], max)
+    untried = _union([record.untried for record in records], lambda lists: sum(lists, ()))
     return Record(
         leaks=in_collection_order(_once_each(records), files),
         kinds=frozenset.intersection(*(record.kinds for record in records)),
@@ -29,6 +30,9 @@ def merge(records: Sequence[Record]) -> Record:
         swept=dict(sorted(_union([record.swept for record in records], sum).items())),
         incomplete=any(record.incomplete for record in records),
         exemptions_file=min((record.exemptions_file for record in records if record.exemptions_file), default=None),
+        hangs=tuple(sorted({hang for record in records for hang in record.hangs}, key=str)),
+        trials=dict(sorted(_union([record.trials for record in records], sum).items())),
+        untried={reason: tuple(sorted(set(tests))) for reason, tests in sorted(untried.items())},
     )
 
 
@@ -44,7 +48,7 @@ def _union(mappings: list[Mapping[str, T]], combine: Callable[[list[T]], T]) -> 
 
 
 def _merge_files(files: list[TestFile]) -> TestFile:
-    """Each literal type lists its values from the least telling to the most."""
+    """`Collected` and `Outcome` list their values in rising order of precedence."""
     collected = max((file.collected for file in files), key=get_args(Collected).index)
     rank = get_args(Outcome).index
     return TestFile(collected, _union([file.tests for file in files], lambda outcomes: max(outcomes, key=rank)))
@@ -59,11 +63,18 @@ def _once_each(records: Sequence[Record]) -> Iterable[Leak]:
     for record in records:
         own: dict[object, list[Leak]] = {}
         for leak in record.leaks:
-            own.setdefault((leak.shared or leak.test, leak.kind, leak.function, leak._creator), []).append(leak)
+            own.setdefault(_identity(leak), []).append(leak)
         for key, leaks in own.items():
             rivals.setdefault(key, []).append(leaks)
     winners = (each[0] if len(each) == 1 else min(each, key=_rank) for each in rivals.values())
     return [leak for leaks in winners for leak in leaks]
+
+
+def _identity(leak: Leak) -> object:
+    """Equal for leaks that two processes may both have found."""
+    if leak.kind in TRIAL_KINDS:  # each process blames the first of its own tests that shows the fault
+        return leak.kind, leak.function, leak.origin if leak.kind == "cancellation" else None
+    return leak.shared or leak.test, leak.kind, leak.function, leak._creator
 
 
 def _rank(leaks: list[Leak]) -> tuple[int, list[str], list[str]]:

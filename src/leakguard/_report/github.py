@@ -1,10 +1,11 @@
-"""Annotations for GitHub Actions: one for each group, at the line to look at first."""
+"""Annotations for GitHub Actions: one for each hang and each group of leaks, at the user's line."""
 
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from leakguard._model import Verdict
+from leakguard._model import Frame, Verdict
+from leakguard._report import summary
 from leakguard._report.groups import grouped
 from leakguard._report.terminal import fact_lines
 from leakguard._report.words import count, plain
@@ -19,22 +20,26 @@ def annotations(verdict: Verdict, root: Path, environment: Mapping[str, str]) ->
         return
     workspace = Path(environment.get("GITHUB_WORKSPACE") or root)
     level = "error" if verdict.enforced else "warning"
-    groups = grouped(verdict.offending)
-    shown = len(groups) if len(groups) <= _MOST else _MOST - 1
-    for group in groups[:shown]:
-        headline = plain(f"{group.headline}: {group.first.function}")
+
+    def annotation(title: str, site: Frame | None, lines: list[str]) -> str:
         properties = {}
-        if (site := group.site) is not None:
+        if site is not None:
             # GitHub wants paths from the top of the checkout, which may be above pytest's rootdir.
             file = root / site.file
             file = Path(os.path.relpath(file, workspace) if file.is_relative_to(workspace) else site.file)
             properties = {"file": plain(file.as_posix()), "line": str(site.line)}
-        properties["title"] = f"leakguard: {headline}"
+        properties["title"] = f"leakguard: {plain(title)}"
         settings = ",".join(f"{key}={value.translate(_PROPERTY)}" for key, value in properties.items())
-        message = "\n".join([headline, *fact_lines(group.facts(verdict.record.sources))])
-        yield f"::{level} {settings}::{message.translate(_MESSAGE)}"
+        message = "\n".join(map(plain, lines))
+        return f"::{level} {settings}::{message.translate(_MESSAGE)}"
+
+    hangs = summary.hangs(verdict.record)[: _MOST // 2]  # the other half is kept for leaks
+    for hang in hangs:
+        yield annotation(summary.hang_headline(hang), hang.at, hang.report.splitlines())
+    groups, room = grouped(verdict.offending), _MOST - len(hangs)
+    shown = len(groups) if len(groups) <= room else room - 1
+    for group in groups[:shown]:
+        yield annotation(group.title, group.site, [group.title, *fact_lines(group.facts(verdict.record.sources))])
     if rest := groups[shown:]:
-        title = f"leakguard: {count(len(rest), 'more group')} of leaks"
-        lines = [plain(f"{group.headline}: {group.first.function} {group.brief}") for group in rest[:20]]
-        message = "\n".join([*lines, "The step's log describes them."])
-        yield f"::{level} title={title.translate(_PROPERTY)}::{message.translate(_MESSAGE)}"
+        lines = [*(f"{group.title} {group.brief}" for group in rest[:20]), "The step's log describes them."]
+        yield annotation(f"{count(len(rest), 'more group')} of leaks", None, lines)

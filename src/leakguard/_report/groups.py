@@ -5,14 +5,19 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter, itemgetter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from leakguard._model import Frame, Leak, alike
+from leakguard._model import TRIAL_KINDS, Frame, Leak, alike
 from leakguard._report.words import plural
 
 _FEW = 3
 _LONGEST = 300
 _DEFAULT_NAME = re.compile(r"(?:Task|Thread|Process)-\d+(?: |$)")
+_DOTTED_NAME = re.compile(r"[\w.<>]+")
+_TRIAL_STARTS = {"cancellation": "taken at", "growth": "added at"}
+_CONTEXT = ("through", "called from", "also from", "in test", "in fixture", "inside")
+
+Detail = Literal["short", "full", "verbose"]
 
 
 class Fact(NamedTuple):
@@ -40,36 +45,55 @@ class Group(NamedTuple):
         return text
 
     @property
+    def title(self) -> str:
+        return f"{self.headline}: {self.first.function}"
+
+    @property
     def site(self) -> Frame | None:
-        """The one line to look at first."""
+        """The line to change."""
         first = self.first
         place = first._place if first._info.at else None
-        return place if place and place._in_project else first.origin or first.created_by or place
+        return place if place and place._in_project else first.origin or first.cancelled_at or first.created_by or place
 
     @property
     def brief(self) -> str:
         """Its line and its test, for where there is no room for more."""
         others = len(set(map(blame_of, self.leaks))) - 1
         blame = blame_of(self.first) + (f" and {others:,} more" if others else "")
-        return f"{f'at {site._short_file}:{site.line}, ' if (site := self.site) else ''}blamed on {blame}"
+        return f"{f'at {file_and_line(site)}, ' if (site := self.site) else ''}blamed on {blame}"
 
-    def facts(self, sources: Mapping[str, str], *, verbose: bool = False, notes: Iterable[Fact] = ()) -> list[Fact]:
-        """It leads with the user's own line where one is known, and ends in the next step."""
-        first = self.first
+    def facts(self, sources: Mapping[str, str], detail: Detail = "full", notes: Iterable[Fact] = ()) -> list[Fact]:
+        """They lead with the user's own line where one is known, and end in the next step.
+
+        `short` leaves out the moment of judgement, and the source text of frames that only give context.
+        """
+        first, verbose = self.first, detail == "verbose"
 
         def at(label: str, frame: Frame) -> Fact:
-            inside = "" if frame.function == first.function else f" in {frame.function}"
-            text = f"{frame.file if verbose else frame._short_file}:{frame.line}{inside}"
-            return Fact(label, text, sources.get(f"{frame.file}:{frame.line}"))
+            key = f"{frame.file}:{frame.line}"
+            where = key if verbose else file_and_line(frame)
+            is_named = frame.function == first.function and label != "cancelled at"  # by the headline
+            text = where if is_named else f"{where} in {frame.function}"
+            source = None if detail == "short" and label in _CONTEXT else sources.get(key)
+            return Fact(label, text, source)
 
         who = [*self._blames(verbose), *self._identity()]
         start = [at(*step) for step in self._way_to_start(verbose)]
         place = [at(*step) for step in self._way_to_place(verbose)]
-        if first._info.at:
+        if first.kind in TRIAL_KINDS:
+            cancelled = [at("cancelled at", first.cancelled_at)] if first.cancelled_at else []
+            left = list(self._leftovers())
+            if first.origin and re.search(rf"{re.escape(file_and_line(first.origin))}\b", first.left or ""):
+                del start[0]  # `left` names that line already
+            facts = [*cancelled, *left, *start, *who] if cancelled else [*start, *left, *who]
+        elif first._info.at:
             facts = [*self._errors(), *place, *start, *who]
         else:
             facts = [*start, *who, *place] if first.origin else [*who, *start, *place]
-        return [*facts, *self._diagnosis(), *notes, *self._advice()]
+        facts += self._diagnosis()
+        if detail != "short" and (moments := self._distinct("judged")):
+            facts.append(Fact("judged", "; ".join(moments)))
+        return [*facts, *notes, *self._advice()]
 
     def _distinct(self, field: str) -> list[Any]:
         """The field's values that are not empty, in order."""
@@ -101,13 +125,20 @@ class Group(NamedTuple):
         for number, error in enumerate(errors[:_FEW]):
             yield Fact("" if number else "error", error if len(error) <= _LONGEST else f"{error[:_LONGEST]}...")
 
+    def _leftovers(self) -> Iterator[Fact]:
+        """What a trial found, and the path that holds it."""
+        for number, left in enumerate(self._distinct("left")[:_FEW]):
+            yield Fact("" if number else "left behind", left)
+        for number, path in enumerate(self._distinct("held_by")[:_FEW]):
+            yield Fact("" if number else "held by", path)
+
     def _way_to_start(self, verbose: bool) -> Iterator[tuple[str, Frame]]:
         """From the user's line outwards. A helper that several places call shows each of them."""
         first = self.first
         start = first.origin or first.created_by
         others = dict.fromkeys(callers[0] for callers in self._distinct("callers"))
         steps = [
-            (first._info.start or "started at", start),
+            (first._info.start or _TRIAL_STARTS.get(first.kind, "started at"), start),
             ("through", first.created_by),
             *(("called from", caller) for caller in first.callers if caller != first.test_line),
             ("in fixture" if first.fixture else "in test", first.test_line),
@@ -132,33 +163,47 @@ class Group(NamedTuple):
         leaks = self.leaks
         if pids := list(map(str, self._distinct("pid"))):
             yield Fact("pid", ", ".join(pids[:8]) + (", ..." if pids[8:] else ""))
-        if waits := self._distinct("waiting_on"):
-            yield Fact("waiting on", ", ".join(waits[:_FEW]))
+        waits = ", ".join(self._distinct("waiting_on")[:_FEW])
         if stuck := sum(map(attrgetter("stuck"), leaks)):
             which = "it" if len(leaks) == 1 else "them" if stuck == len(leaks) else f"at least {stuck:,} of them"
-            yield Fact("stuck", f"nothing that can still run is able to wake {which}")
+            proof = f"nothing is able to wake {which}"
+            yield Fact("stuck on", f"{waits}; {proof}") if waits else Fact("stuck", proof)
+        elif waits:
+            yield Fact("waiting on", waits)
         if self._distinct("cancelled"):
             yield Fact("note", "it was cancelled and carried on; let CancelledError through")
         if self._distinct("in_cycle"):
             yield Fact("note", "leaked tasks wait on one another in a cycle, so none can end")
-        if moments := self._distinct("judged"):
-            yield Fact("judged", "; ".join(moments))
 
     def _advice(self) -> Iterator[Fact]:
-        info, method = self.first._info, self.first.likely_fix
-        if method is None:
+        """`likely_fix` is either code to write, such as `await engine.dispose()`, or the dotted name of a method."""
+        info, fix = self.first._info, self.first.likely_fix
+        if fix is None:
             if info.next_step is not None:
                 yield Fact("next step", info.next_step)
-        elif method.startswith("concurrent.futures."):
+        elif not _DOTTED_NAME.fullmatch(fix):
+            yield Fact("next step", fix)
+        elif fix.startswith("concurrent.futures."):
             yield Fact("likely fix", "call the executor's shutdown(), or make it in a with block")
+        elif info.next_step is not None:
+            yield Fact("next step", f"call {fix}()")
         else:
-            yield Fact("likely fix", f"call {method}(); if you do, make it end this {info.noun}")
+            yield Fact("likely fix", f"call {fix}(); if you do, make it end this {info.noun}")
+        if replays := self._distinct("replay"):
+            yield Fact("replay", replays[0])
+
+
+def file_and_line(frame: Frame) -> str:
+    return f"{frame._short_file}:{frame.line}"
 
 
 def blame_of(leak: Leak) -> str:
+    """A fixture leads only if several tests share it. A test's own fixture may just have run what the test asked."""
     if leak.test is None:
         return "no test"
-    blame = f"fixture {leak.fixture}, set up for {leak.test}" if leak.fixture else leak.test
+    blame = leak.test
+    if leak.fixture:
+        blame = f"fixture {leak.fixture}, set up for {blame}" if leak.shared else f"{blame}, via fixture {leak.fixture}"
     return blame + (", which failed first" if leak.after_failure else "")
 
 

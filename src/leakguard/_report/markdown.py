@@ -40,7 +40,7 @@ def _code(text: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    """Our own words, but for what a stored report has put in them."""
+    """For our own sentences, which may still hold text from a stored report."""
     return re.sub(r"[\\`*_<>\[\]&]", r"\\\g<0>", plain(text[:1000]))
 
 
@@ -48,17 +48,21 @@ def _pieces(verdict: Verdict) -> Iterator[str]:
     """The report can stop after any of these and still be well formed."""
     if verdict.record.faults:
         yield from (OUR_FAULT, "", _code(min(verdict.record.faults)), "")
-    if rows := summary.leak_table(verdict):
-        yield "| function | leaked | packages |\n|---|--:|---|"
-        for function, number, packages in rows[:_MOST_ROWS]:
-            yield f"| {_code(function)} | {number} | {', '.join(map(_code, packages[:10]))} |"
+    for hang in summary.hangs(verdict.record)[:_MOST_GROUPS]:
+        yield from (f"### {_code(summary.hang_headline(hang))}", "")
+        # An indented code block, since no text inside one can end it.
+        yield from (f"    {plain(line)}" for line in hang.report.splitlines()[:_MOST_ROWS])
         yield ""
-    groups, remedies = grouped(verdict.offending), summary.Remedies(verdict)
+    if rows := summary.leak_table(verdict):
+        yield "| function | kind | leaked | line | packages |\n|---|---|--:|---|---|"
+        for row in rows[:_MOST_ROWS]:
+            lines, packages = (", ".join(map(_code, texts[:10])) for texts in (row.lines, row.packages))
+            yield f"| {_code(row.function)} | {_code(row.kind)} | {row.leaked} | {lines} | {packages} |"
+        yield ""
+    groups = grouped(verdict.offending)
     for group in groups[:_MOST_GROUPS]:
         yield from (f"{'####' if group.depth else '###'} {_headline(group)}", "")
-        yield from map(_bullet, group.facts(verdict.record.sources, notes=remedies.facts(group)))
-        if entry := remedies.entry(group):  # each line starts with a key, so none can end the fence
-            yield "\n".join(["", "To excuse it for now:", "", "```toml", *entry, "```"])
+        yield from map(_bullet, group.facts(verdict.record.sources, notes=summary.exemption_facts(verdict, group)))
         yield ""
     if rest := groups[_MOST_GROUPS:]:
         yield from (f"### {count(len(rest), 'more group')}", "")

@@ -4,34 +4,73 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from leakguard._drafts import Subject, as_toml, by_subject, draft
-from leakguard._model import Record, Standing, Verdict
-from leakguard._report.groups import Fact, Group, blame_of
-from leakguard._report.words import count, listing, watched
+from leakguard._model import KINDS, PRESETS, TRIAL_KINDS, Hang, Leak, Record, Standing, Verdict
+from leakguard._report.groups import Fact, Group, blame_of, file_and_line, grouped
+from leakguard._report.words import count, listing
 
 _MOST_RAISED = 5
+_FEW = 3
+_ENDINGS = {"deadlock": "deadlocked", "timeout": "timed out", "signal": "interrupted"}
 
 
 def conclusion(verdict: Verdict) -> str:
+    """The last line. It says "no leaks" only of a run that was watched to its end and that passes."""
     record = verdict.record
     offending = len(verdict.offending)
     exempt = len(record.leaks) - offending
-    caveats = [
-        f"{label}: {', and '.join(causes)}"
-        for label, causes in (("incomplete", record.gaps), ("not watched", sorted(record.unwatched)))
-        if causes
-    ]
-    found = count(offending, "leak") + (f", and {exempt:,} exempt" if exempt else "")
-    if not offending:
-        if caveats:
-            return "; ".join([*caveats, f"the rest had {found}"])
-        found = f"no new leaks, {exempt:,} exempt" if exempt else "no leaks"
-        return f"{found} (watched {watched(record.kinds)})"
-    if verdict.rules.probe:
-        found += " (a probe applies no exemption and fails nothing)"
-    elif verdict.rules.warn:
-        found += " (warn mode fails nothing)"
-    return "; ".join([found, *caveats])
+    troubles = [*_strict_failures(verdict), *_caveats(record)]
+    if offending:
+        found = count(offending, "leak") + (f", and {exempt:,} exempt" if exempt else "")
+        if verdict.rules.probe:
+            found += " (a probe applies no exemption and fails nothing)"
+        elif verdict.rules.warn:
+            found += " (warn mode fails nothing)"
+        return "; ".join([found, *troubles])
+    if any(_caveats(record)):
+        troubles.append(f"the rest had only {exempt:,} exempt" if exempt else "nothing was found in the rest")
+    if troubles:
+        return "; ".join(troubles)
+    found = f"no new leaks, {exempt:,} exempt" if exempt else "no leaks"
+    return f"{found} ({limits})" if (limits := "; ".join(_limits(record))) else found
+
+
+def is_clean(verdict: Verdict) -> bool:
+    return not (verdict.offending or any(_caveats(verdict.record)))
+
+
+def _strict_failures(verdict: Verdict) -> Iterator[str]:
+    if verdict.rules.strict and verdict.enforced:
+        statuses = collections.Counter(standing.status for standing in verdict.outdated)
+        if stale := statuses["stale"]:
+            yield f"failed for {count(stale, 'stale exemption')}: run --leakguard-prune"
+        if expired := statuses["expired"]:
+            yield f"failed for {count(expired, 'expired exemption')}: renew or delete"
+
+
+def _caveats(record: Record) -> Iterator[str]:
+    """Why the run may have missed leaks of the kinds that were on."""
+    causes = collections.Counter[str](cause for cause, _ in {(hang.cause, hang.test) for hang in hangs(record)})
+    yield from (f"{count(causes[cause], 'test')} {ending}" for cause, ending in _ENDINGS.items() if cause in causes)
+    for label, gaps in (("incomplete", record.gaps), ("not watched", sorted(record.unwatched))):
+        if gaps:
+            yield f"{label}: {', and '.join(gaps)}"
+
+
+def _limits(record: Record) -> Iterator[str]:
+    """What a clean run did not check. Kinds that neither `all` nor a flag of their own turns on are left out."""
+    if untried := {test for tests in record.untried.values() for test in tests}:
+        yield f"{count(len(untried), 'test')} not tried"
+    if off := [kind for kind in KINDS if kind not in record.kinds and kind in (*PRESETS["all"], *TRIAL_KINDS)]:
+        yield f"off: {', '.join(off)}"
+
+
+def hangs(record: Record) -> list[Hang]:
+    """Those that ended a test. A test that was merely slow is only in the JSON report."""
+    return [hang for hang in record.hangs if hang.cause != "slow"]
+
+
+def hang_headline(hang: Hang) -> str:
+    return f"{hang.test or 'the run'} {_ENDINGS[hang.cause]}"
 
 
 class Note(NamedTuple):
@@ -45,20 +84,34 @@ def notes(verdict: Verdict, *, verbose: bool = False) -> Iterator[Note]:
     record = verdict.record
     if not verdict.rules.probe:
         yield from _on_entries(verdict)
-    if verdict.rules.strict and verdict.enforced:
-        if verdict.outdated:
-            yield Note("strict: stale and expired exemptions fail the run; pruning deletes the stale ones")
-        if not record.is_whole:
-            yield Note("strict: a run fails unless all of it was watched")
+    if verdict.rules.strict and verdict.enforced and not record.is_whole:
+        yield Note("strict: a run fails unless all of it was watched")
     if kept := [leak.function for leak in record.leaks if leak.exempt and leak.exemption is None and not leak.allowed]:
         listed = _counted(kept) if verbose else []
         yield Note(f"{len(kept):,} exempt as libraries' own threads{':' if verbose else ' (-v lists them)'}", listed)
     if record.swept:
-        sites = sorted(record.swept, key=lambda site: -record.swept[site])
-        where = listing([*sites[:3], *([f"{len(sites) - 3:,} more"] if sites[3:] else [])])
+        where = listing(_first_few(sorted(record.swept, key=lambda site: -record.swept[site])))
         tasks = count(sum(record.swept.values()), "task")
         yield Note(f"only the sweep at {where} ended {tasks}; see --leakguard-sweeps=judge")
-    yield from map(Note, _near_leaks(record))
+    yield from map(Note, _raised_in_the_grace(record))
+    if verbose and record.stragglers and record.passing:
+        names = sorted({f"{each.kind} {each.function}" for each in record.passing})
+        yield Note("these outlived a test, and then ended by themselves:", names)
+    yield from _on_trials(record, verbose)
+    if verdict.offending and not verbose:
+        ran_tests = record.exemptions_file is not None  # `leakguard run` has no baseline
+        yield Note(f"to excuse these for now, {'add --leakguard-baseline' if ran_tests else '-v gives the entries'}")
+
+
+def _on_trials(record: Record, verbose: bool) -> Iterator[Note]:
+    if kinds := [kind for kind in KINDS if kind in record.trials or (kind in TRIAL_KINDS and kind in record.kinds)]:
+        yield Note("ran " + listing(count(record.trials.get(kind, 0), f"{kind} trial") for kind in kinds))
+    for reason, tests in record.untried.items():
+        yield Note(f"{count(len(tests), 'test')} not tried: {reason}", tests if verbose else _first_few(tests))
+
+
+def _first_few(texts: Sequence[str]) -> list[str]:
+    return [*texts[:_FEW], *([f"{len(texts) - _FEW:,} more"] if texts[_FEW:] else [])]
 
 
 def _on_entries(verdict: Verdict) -> Iterator[Note]:
@@ -84,14 +137,12 @@ def _counted(texts: list[str]) -> list[str]:
     return [text + (f" ({times:,} times)" if times > 1 else "") for text, times in collections.Counter(texts).items()]
 
 
-def _near_leaks(record: Record) -> Iterator[str]:
+def _raised_in_the_grace(record: Record) -> Iterator[str]:
     raised = sorted(record.raised, key=str)
     for function, test, error in raised[:_MOST_RAISED]:
         yield f"no leak, but {function}{f' from {test}' if test else ''} raised during the grace: {error}"
     if raised[_MOST_RAISED:]:
         yield f"and {len(raised) - _MOST_RAISED:,} more raised during the grace"
-    if record.stragglers:
-        yield f"{count(record.stragglers, 'straggler')} outlived a test, then ended; see --leakguard-scope=test"
 
 
 def status_of(standing: Standing) -> str:
@@ -109,33 +160,31 @@ def status_of(standing: Standing) -> str:
     return f"{standing.status} ({detail})" if detail else standing.status
 
 
-def leak_table(verdict: Verdict) -> list[tuple[str, int, list[str]]]:
-    """Function, leaked instances and packages, the commonest first."""
-    counts = collections.Counter(leak.function for leak in verdict.offending)
-    packages = collections.defaultdict(set)
+class TableRow(NamedTuple):
+    function: str
+    kind: str
+    leaked: int
+    lines: list[str]
+    packages: list[str]
+
+
+def leak_table(verdict: Verdict) -> list[TableRow]:
+    """A row for each function and kind, the commonest first."""
+    members: dict[tuple[str, str], list[Leak]] = {}
     for leak in verdict.offending:
-        packages[leak.function].add(leak.package or "(no test)")
-    order = sorted(counts, key=lambda function: (-counts[function], function))
-    return [(function, counts[function], sorted(packages[function])) for function in order]
+        members.setdefault((leak.function, leak.kind), []).append(leak)
+    rows = []
+    for (function, kind), leaks in members.items():
+        lines = dict.fromkeys(file_and_line(site) for group in grouped(leaks) if (site := group.site))
+        packages = sorted({leak.package or "(no test)" for leak in leaks})
+        rows.append(TableRow(function, kind, len(leaks), _first_few(list(lines)), packages))
+    return sorted(rows, key=lambda row: (-row.leaked, row.function, row.kind))
 
 
-class Remedies:
-    """What the exemption file has to do with each group, and the entry that would excuse it."""
-
-    def __init__(self, verdict: Verdict) -> None:
-        self._verdict = verdict
-        self._unoffered = by_subject(verdict.record.leaks)
-
-    def facts(self, group: Group) -> list[Fact]:
-        verdict = self._verdict
-        indexes = sorted({leak.exemption for leak in group.leaks if leak.exemption is not None})
-        texts = [f"exemption {index + 1} is {status_of(verdict.standings[index])}" for index in indexes]
-        facts = [Fact("note", text) for text in texts]
-        if hint := verdict.near_misses.get(group.first.function):
-            facts += [Fact("" if number else "note", line) for number, line in enumerate(hint.split("\n"))]
-        return facts
-
-    def entry(self, group: Group) -> list[str]:
-        """Offered once for all the groups that it would match: a second copy would never be reached."""
-        leaks = self._unoffered.pop(Subject.of(group.first), None)
-        return ["[[exemption]]", *as_toml(draft(leaks, self._verdict.record.passing))] if leaks else []
+def exemption_facts(verdict: Verdict, group: Group) -> list[Fact]:
+    """Why the entries that match the group, or nearly match it, do not excuse it."""
+    indexes = sorted({leak.exemption for leak in group.leaks if leak.exemption is not None})
+    facts = [Fact("note", f"exemption {index + 1} is {status_of(verdict.standings[index])}") for index in indexes]
+    if hint := verdict.near_misses.get(group.first.function):
+        facts += [Fact("" if number else "note", line) for number, line in enumerate(hint.split("\n"))]
+    return facts

@@ -1,8 +1,6 @@
 """Wording and escaping that every format shares."""
 
-from collections.abc import Collection, Iterable
-
-from leakguard._model import KINDS
+from collections.abc import Iterable
 
 
 def plain(text: str) -> str:
@@ -24,13 +22,3 @@ def count(number: int, noun: str) -> str:
 def listing(words: Iterable[str]) -> str:
     *others, last = words
     return f"{', '.join(others)} and {last}" if others else last
-
-
-def watched(kinds: Collection[str]) -> str:
-    return listing([_in_the_plural(kind) for kind in KINDS if kind in kinds] or ["nothing"])
-
-
-def _in_the_plural(kind: str) -> str:
-    """A kind's name is a noun, or else it describes one: "unawaited coroutines"."""
-    noun = KINDS[kind].noun
-    return plural(noun if noun == kind else f"{kind} {noun}")

@@ -1,5 +1,6 @@
-"""Makes a failed verdict show in pytest's own outputs: JUnit XML and the last line."""
+"""Makes a failed verdict show in pytest's own outputs: its errors, JUnit XML and its last line."""
 
+import copy
 import itertools
 from collections.abc import Iterator
 
@@ -26,6 +27,21 @@ def show_failure(config: pytest.Config, verdict: Verdict) -> None:
     hooks.add_to_junit(config, itertools.chain(_leak_errors(unshown, verdict), others))
     for word, number in (("leaked", len(late)), ("leakguard failed", len(others))):
         hooks.add_to_last_line(config, word, [_error(word, "leakguard: see its summary")] * number)
+    _shorten_errors(config, verdict)
+
+
+def _shorten_errors(config: pytest.Config, verdict: Verdict) -> None:
+    """Cut an error to one line in the terminal if our summary describes it. Other plugins keep the whole text."""
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    errors = getattr(reporter, "stats", {}).get("error", [])
+    texts = terminal.short_errors(verdict, verbose=config.getoption("verbose", 0) > 0) if errors else {}
+    for index, error in enumerate(errors):
+        is_ours = (
+            error.when == "teardown" and isinstance(error.longrepr, str) and error.longrepr.startswith("leakguard:")
+        )
+        if is_ours and error.nodeid in texts:
+            errors[index] = copy.copy(error)
+            errors[index].longrepr = texts[error.nodeid]
 
 
 def _leak_errors(leaks: list[Leak], verdict: Verdict) -> Iterator[pytest.TestReport]:
