@@ -442,3 +442,22 @@ def test_loans_name_the_holder_and_the_line(project):
             assert 0 < len(held(budget)) <= 100
     """)
     assert project.run().status == 0
+
+
+def test_a_monitor_sets_no_profile_function(project):
+    make, take = KEPT["threading_lock"]
+    project.write("app.py", "import threading\n" + CLASS.format(name="Store", make=make, take=take))
+    project.write(
+        "main.py",
+        """
+        import asyncio, sys, app
+
+        async def main():
+            await app.Store().refresh(early=False)
+            print("profiled:", sys.getprofile() is not None)
+
+        asyncio.run(main())
+        """,
+    )
+    assert "profiled: True" in project.cli("run", "main.py").output
+    assert "profiled: False" in project.cli("run", "--monitor", "main.py").output

@@ -37,9 +37,13 @@ class Locks(Kind, Lender):
     def __init__(self, session: Session) -> None:
         self.session = session
         self._holds = Holds(session.origins, self._taken)
-        self._profiler = compiled.AcquireProfiler(session, self._holds)
+        self._profiler = compiled.AcquireProfiler(session, self._holds, self._judging)
         self._expected: dict[int, _Expected] = {}  # by serial
         self._limit = 256
+
+    def _judging(self) -> list[Watch]:
+        """A monitor only asks who holds what."""
+        return [watch for watch in self.session.wanting(self.name) if watch.judges]
 
     def install(self) -> None:
         hooks.install(self.session.patches, self._holds)
@@ -50,7 +54,7 @@ class Locks(Kind, Lender):
             self._profiler.start(loop)
 
     def closed(self, watch: Watch) -> None:
-        if not self.session.wanting(self.name):
+        if not self._judging():
             self._profiler.stop()
 
     def switching(self, owners: Owners) -> None:
@@ -67,7 +71,7 @@ class Locks(Kind, Lender):
     def _taken(self, hold: Hold, caller: FrameType) -> None:
         if caller.f_code.co_name == "__aenter__" or not hold.lines or not (taker := hold.lines[0]).alone:
             return  # `async with` releases it, or this is not own code
-        if not (watches := self.session.wanting(self.name)) or (pairing := source.pairing_at(taker)) is None:
+        if not (watches := self._judging()) or (pairing := source.pairing_at(taker)) is None:
             return
         if not any(watch.own.is_product(taker.code.co_filename) for watch in watches):
             return
@@ -104,7 +108,7 @@ class Locks(Kind, Lender):
                 hold.is_over = True
 
     def _judge(self, is_due: Callable[[Owner], bool], when: str) -> None:
-        watches, reported = self.session.wanting(self.name), set()
+        watches, reported = self._judging(), set()
         with self.session.convicting:
             for hold, name, _ in self._unreleased():
                 due = [owner for owner in hold.owners or () if owner.watch in watches and is_due(owner)]

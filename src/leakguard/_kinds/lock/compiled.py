@@ -7,11 +7,12 @@ slow. So that is set only in a project whose source has a coroutine that could k
 import functools
 import sys
 from asyncio import BaseEventLoop
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
 from leakguard._core.kind import Loan
+from leakguard._core.ledger import Watch
 from leakguard._core.session import Session
 from leakguard._cpython import names, stacks, tasks
 from leakguard._cpython.places import USER, Place, module_of, role_of, variables
@@ -22,8 +23,8 @@ from leakguard._kinds.lock import hooks, source
 class AcquireProfiler:
     """Tells the listener when a coroutine of product code takes a compiled lock that it may fail to release."""
 
-    def __init__(self, session: Session, listener: hooks.Listener) -> None:
-        self._session, self._listener = session, listener
+    def __init__(self, session: Session, listener: hooks.Listener, judging: Callable[[], list[Watch]]) -> None:
+        self._session, self._listener, self._judging = session, listener, judging
         self._modules_read: object = None  # changes when there may be a new module
         self._files_read: set[str] = set()
         self._watched: dict[str, Mapping[int, source.Pairing]] = {}  # by file and line
@@ -37,7 +38,7 @@ class AcquireProfiler:
 
     def start(self, loop: object) -> None:
         """For this thread, which is about to run `loop`."""
-        if not (watches := self._session.wanting("lock")):
+        if not (watches := self._judging()):
             return
         if (modules := (len(sys.modules), id(sys.modules.get("__main__")), watches[-1].own)) != self._modules_read:
             self._modules_read = modules
@@ -54,7 +55,7 @@ class AcquireProfiler:
 
     def _read_new_modules(self) -> None:
         files = [vars(each).get("__file__") for each in sys.modules.copy().values() if type(each) is ModuleType]
-        watches = self._session.wanting("lock")
+        watches = self._judging()
         for file in {file for file in files if type(file) is str} - self._files_read:
             self._files_read.add(file)
             pairings = source.pairings(file) if any(watch.own.is_product(file) for watch in watches) else {}
