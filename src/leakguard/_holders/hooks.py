@@ -106,6 +106,12 @@ def inherits(cls: type, *bases: type) -> bool:
     return not set(map(id, bases)).isdisjoint(map(id, _MRO(cls)))
 
 
+def bases_of(cls: type) -> tuple[type, ...]:
+    """With itself."""
+    bases: tuple[type, ...] = _MRO(cls)
+    return bases
+
+
 def modules_of(cls: type) -> Iterator[str]:
     """The modules that define it and its bases."""
     return map(module_of_class, _MRO(cls))
@@ -120,6 +126,16 @@ def namespace_of(module: types.ModuleType) -> dict[str, Any]:
     """Unlike `vars`, it does not load a lazy module."""
     namespace: dict[str, Any] = vars(types.ModuleType)["__dict__"].__get__(module)
     return namespace
+
+
+def global_variable(module: str, name: str) -> object:
+    found: Any = sys.modules.get(module)
+    return namespace_of(found).get(name) if is_a(found, types.ModuleType) else None
+
+
+def file_of_class(cls: type) -> str:
+    file = global_variable(module_of_class(cls), "__file__")
+    return file if type(file) is str else ""
 
 
 def declared_bound(named: Named) -> int:

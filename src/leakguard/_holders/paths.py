@@ -86,11 +86,11 @@ class Trail:
         line = self.lineage()
         return line[max(len(line) - 1 - (2 * self.link or self.is_items), 0)]
 
-    def spell(self) -> str:
-        """The path as users read it. Ask only for one that is reported, since it reads the variables of frames."""
-        return "".join(trail._spell_label() for trail in self.lineage())
+    def spell(self, *, names_variables: bool = True) -> str:
+        """The path as users read it. Name the variables of frames only for a report, since that reads `f_locals`."""
+        return "".join(trail._spell_label(names_variables) for trail in self.lineage())
 
-    def _spell_label(self) -> str:
+    def _spell_label(self, names_variables: bool) -> str:
         if self.is_items:
             return ITEMS
         if self.parent is None or not self.label.removeprefix(LOCALS).isdigit():
@@ -98,7 +98,7 @@ class Trail:
         if self.objects and is_coroutine(self.objects[0]):
             return ".cr_await"
         ours = set(map(id, self.objects))
-        for owner in self.parent.objects[:10]:
+        for owner in self.parent.objects[:10] if names_variables else ():
             frame = frame_of(owner) if is_coroutine(owner) else owner
             for name, value in list(variables(frame).items()) if type(frame) is types.FrameType else ():
                 if id(value) in ours:

@@ -73,10 +73,19 @@ class Walk:
         self._enters, self._limit = classes, self._work + _MOST_OBJECTS
         for name, thing in roots:
             if id(type(thing)) not in hooks.ATOMS and id(thing) not in self._seen and self._is_worth_a_path(thing):
-                trail = self.roots.get(name) or self.roots.setdefault(name, Trail(None, name))
-                self._reach(trail, thing)
+                self._reach(self._root(name), thing)
             self._spend(1)
         self._drain()
+
+    def add_all(self, roots: Iterable[Root]) -> None:
+        """Like `add`, but a plain function counts too, and no class is entered."""
+        for name, thing in roots:
+            if id(thing) not in self._seen:
+                self._reach(self._root(name), thing)
+        self.add((), lambda module: False)
+
+    def _root(self, name: str) -> Trail:
+        return self.roots.get(name) or self.roots.setdefault(name, Trail(None, name))
 
     def finish(self) -> None:
         """Follow what was put off: the entries of weak dictionaries, then the rest of each large container."""

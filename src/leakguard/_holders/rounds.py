@@ -1,0 +1,155 @@
+"""Decides how many rounds to run, and what grew with each of them."""
+
+import collections
+import gc
+from collections.abc import Callable, Generator, Iterable
+from typing import NamedTuple, Protocol
+
+from leakguard._core.frames import Frames
+from leakguard._cpython.places import Place
+from leakguard._cpython.real import Real
+from leakguard._holders.adders import Adders
+from leakguard._holders.additions import Addition, probe_for
+from leakguard._holders.scene import Scene
+from leakguard._holders.search import causes, grown_since
+from leakguard._holders.walk import LEVELS_OFF_WITHIN
+from leakguard._model import Leak
+
+_FEW = 4  # rounds after the first. A chain needs three links before it has a size.
+# A count that falls back within the limit fails to rise between some two of these, whatever its period.
+_CHECKS = (20, 40, 100, LEVELS_OFF_WITHIN)
+# The last rounds are spread over time, so that work which is still in flight can end.
+_LAST_ROUNDS, _QUICK_PACE, _SLOW_PACE = 10, 0.01, 0.15
+_MOST_SECONDS = 120.0
+
+
+class Growth(NamedTuple):
+    key: str
+    path: str
+    left: str
+    origin: Place | None
+    may_end: bool  # what is added includes tasks, threads or timers, which may remove themselves
+
+    def leak(self, frames: Frames) -> Leak:
+        origin = frames.of(self.origin) if self.origin else None
+        return Leak(kind="growth", function=self.path, held_by=self.path, left=self.left, origin=origin)
+
+
+class Judgement(Protocol):
+    """What counts as growth."""
+
+    def is_own(self, file: str) -> bool: ...
+
+    def is_candidate(self, addition: Addition) -> bool:
+        """Asked first, before the line that adds is known. It spares most tests the slower rounds."""
+
+    def growth(self, addition: Addition) -> Growth | None: ...
+
+
+class Rounds:
+    """Run a round for each value of `schedule`, after waiting for that many seconds. Close it when a round fails."""
+
+    def __init__(self, scene: Scene, judgement: Judgement, warmed_up: Callable[[], None]) -> None:
+        self.found: list[Growth] = []
+        self.undecided: list[Growth] = []  # they grew for as long as the rounds went on
+        self.count = 0
+        self._scene, self._judgement, self._warmed_up = scene, judgement, warmed_up
+        self._shared: dict[str, set[str]] = {}  # for each key, the others that hold the same new objects
+
+    def schedule(self) -> Generator[float]:
+        yield from self._run(1)
+        self._warmed_up()
+        sizes, grown = self._scene.measure(), set[str]()
+        for _ in range(_FEW):
+            yield from self._run(1)
+            before, sizes = sizes, self._scene.measure()
+            if not (grown := grown_since(before, sizes)):
+                return
+        if keys := [key for key in causes(grown - {""}) if self._is_candidate(key)]:
+            self.undecided = yield from self._examine(keys)
+            yield from self._confirm()
+
+    def _run(self, rounds: int, pace: float = 0) -> Generator[float]:
+        for _ in range(rounds):
+            self.count += 1
+            yield pace
+
+    def _is_candidate(self, key: str) -> bool:
+        if (region := self._scene.region_of(key)) is None:
+            return False
+        addition = Addition(key, region, None)
+        try:
+            return self._judgement.is_candidate(addition)
+        finally:
+            addition.close()
+
+    def _examine(self, keys: list[str]) -> Generator[float, None, list[Growth]]:
+        """Trace one round, and describe what it adds."""
+        regions = {key: region for key in keys if (region := self._scene.region_of(key))}
+        adders = Adders({key: probe_for(key, region) for key, region in regions.items()}, self._judgement.is_own)
+        before = self._scene.measure()
+        with adders.tracing():
+            yield from self._run(1)
+        still = grown_since(before, self._scene.measure())
+        additions = [
+            Addition(key, region, adders.of(key))
+            for key, region in regions.items()
+            if key in still and key in region.latest.trails
+        ]
+        try:
+            self._shared = _sharing(additions)
+            return [growth for growth in map(self._judgement.growth, additions) if growth is not None]
+        finally:
+            for addition in additions:
+                addition.close()
+
+    def _confirm(self) -> Generator[float]:
+        """Run on until each suspect has levelled off, or has outgrown the limit."""
+        deadline = Real.clock() + _MOST_SECONDS
+        sizes, since = self._measure(), self.count
+        for check in _CHECKS:
+            while self.undecided and self.count < check:
+                if Real.clock() > deadline:
+                    return
+                yield from self._run(1)
+            sizes, since = self._keep_rising(sizes, since), self.count
+        if self.undecided:
+            yield from self._run(
+                _LAST_ROUNDS, _SLOW_PACE if any(each.may_end for each in self.undecided) else _QUICK_PACE
+            )
+            self._keep_rising(sizes, since)
+        self.found, self.undecided = _one_for_each_cause(self.undecided, self._shared), []
+
+    def _measure(self) -> dict[str, int]:
+        if not self.undecided:
+            return {}
+        gc.collect()  # a finaliser may remove the entries of objects that are garbage
+        return self._scene.measure()
+
+    def _keep_rising(self, before: dict[str, int], since: int) -> dict[str, int]:
+        sizes = self._measure()
+        rising = grown_since(before, sizes, (self.count - since + 1) // 2)
+        self.undecided = [growth for growth in self.undecided if growth.key in rising]
+        return sizes
+
+
+def _sharing(additions: list[Addition]) -> dict[str, set[str]]:
+    holders: dict[int, set[str]] = collections.defaultdict(set)
+    for addition in additions:
+        for thing, _ in addition.added:
+            holders[id(thing)].add(addition.key)
+    return {each.key: {key for thing, _ in each.added for key in holders[id(thing)]} for each in additions}
+
+
+def _one_for_each_cause(growths: Iterable[Growth], shared: dict[str, set[str]]) -> list[Growth]:
+    """Containers that hold the same new objects are one finding, unless different functions add to them."""
+    kept: list[Growth] = []
+    for growth in growths:
+        for index, first in enumerate(kept):
+            functions = {each.origin.function for each in (first, growth) if each.origin}
+            if first.key in shared[growth.key] and (len(functions) < 2 or growth.may_end):
+                kept[index] = first._replace(left=f"{first.left}, also held by {growth.path}")
+                break
+        else:
+            kept.append(growth)
+    return kept
