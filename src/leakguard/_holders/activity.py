@@ -38,8 +38,11 @@ def is_callback(thing: object) -> bool:
     return hooks.inherits(type(thing), *_CALLBACKS) or is_timer(thing)
 
 
-def is_timer(thing: object) -> bool:
-    return is_a(thing, asyncio.Handle) or class_name(type(thing)) == "uvloop.loop.TimerHandle"
+def is_timer(thing: Any) -> bool:
+    """One that has not been cancelled."""
+    if is_a(thing, asyncio.Handle):
+        return not asyncio.Handle.cancelled(thing)
+    return class_name(type(thing)) == "uvloop.loop.TimerHandle" and not thing.cancelled()
 
 
 def may_end(thing: Any) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
-from leakguard._cpython.places import LOOP, Place, role_of
+from leakguard._cpython.places import LOOP, USER, Place, role_of
 from leakguard._cpython.real import get_ident
 
 _tracers: list["Adders"] = []
@@ -17,6 +17,7 @@ _tracers: list["Adders"] = []
 class Adder(NamedTuple):
     place: Place  # the innermost line of own code
     files: frozenset[str]  # of all the own code on the stack
+    is_direct: bool  # no library lies between that line and the container
 
 
 class Adders:
@@ -63,12 +64,16 @@ class Adders:
 
     def _locate(self, frame: FrameType | None) -> Adder | None:
         """What lies beyond a loop's callback, or beyond pytest, has no part in this."""
-        own = []
-        while frame is not None and role_of(frame) < LOOP:
+        own, is_direct = [], True
+        while frame is not None and (role := role_of(frame)) < LOOP:
             if self._is_own(frame.f_code.co_filename):
                 own.append(frame)
+            elif role == USER and not own:
+                is_direct = False
             frame = frame.f_back
-        return Adder(Place.of(own[0]), frozenset(each.f_code.co_filename for each in own)) if own else None
+        if not own:
+            return None
+        return Adder(Place.of(own[0]), frozenset(each.f_code.co_filename for each in own), is_direct)
 
 
 def _on_call(frame: FrameType, event: str, argument: object) -> Any:

@@ -1,9 +1,8 @@
 """Describes what one round added to a container or chain."""
 
-import gc
+import contextlib
 import itertools
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from leakguard._cpython.names import class_name
@@ -35,14 +34,12 @@ class Addition:
         self.number = trail.count - (before.count if (before := region.earlier.trails.get(key)) else 0)
         items = list(itertools.islice(_members(trail), _MOST_SEARCHED))
         new = [each for each in items if id(type(each)) not in hooks.ATOMS and not self.is_old(each)]
-        self._first = next(iter(new or items), None)
         self._walk = Walk(beyond=region.earlier.walk)
         name = self.path + (ITEMS if trail.is_items else "")
         self._walk.add_all(Root(name, each) for each in new[:_NEWEST])
         self.added = [Added(thing, each) for each in self._walk.trails() for thing in each.objects]
-        # Frames refer to their callers' functions, which the added objects have nothing to do with.
-        holders = [thing for thing, _ in self.added if type(thing) is not types.FrameType]
-        self.referents = [*items[:_NEWEST], *_referents(holders)]
+        self.things = [thing for thing, _ in self.added]
+        self.items = new[:_NEWEST] or items[:_NEWEST]
 
     def is_old(self, thing: object) -> bool:
         """Whether it was held before the round."""
@@ -50,27 +47,30 @@ class Addition:
 
     def words(self, *tests: Callable[[object], bool]) -> str:
         """They end with the nearest new object that passes the first of `tests` that any passes."""
-        number = self.number
-        text = f"each round adds {number:,} {_type_name(self._first)}{'' if number == 1 else ' objects'}"
+        number, first = self.number, _type_name(self.items[0]) if self.items else "item"
+        text = f"each round adds {number:,} {first}{'' if number == 1 else ' objects'}"
         notable = (each for test in tests for each in self.added if test(each.thing))
         if (shown := next(notable, None)) is not None:
             return f"{text}: {shown.trail.spell()} → {_type_name(shown.thing)}"
-        return f"{text}: {self.path}{ITEMS if self._trail.is_items else ''} → {_type_name(self._first)}"
+        return f"{text}: {self.path}{ITEMS if self._trail.is_items else ''} → {first}"
 
     def close(self) -> None:
         self._walk.close()
-        self._first, self.added, self.referents = None, [], []
+        self.added, self.things, self.items = [], [], []
 
 
 def _type_name(thing: object) -> str:
     return class_name(type(thing)).rpartition(".")[2]
 
 
-def _referents(things: list[object]) -> list[object]:
-    """Also through an instance's dict."""
-    near = gc.get_referents(*things)
-    dicts = [each for each in near if type(each) is dict and "__name__" not in each]
-    return near + gc.get_referents(*dicts)[:_MOST_SEARCHED]
+def neighbours(things: Iterable[object]) -> Iterator[object]:
+    """What they refer to, old or new."""
+    for thing in things:
+        if (read := hooks.reader_for(type(thing))) is not None:
+            named, items, _ = read(thing)
+            yield from (value for _, value in named)
+            with contextlib.suppress(RuntimeError):  # another thread changed it
+                yield from list(itertools.islice(items.things, _NEWEST)) if items else ()
 
 
 def _members(trail: Trail) -> Iterator[object]:
@@ -80,10 +80,8 @@ def _members(trail: Trail) -> Iterator[object]:
     for container in trail.holder.objects:
         if (read := hooks.reader_for(type(container))) is not None:
             _, items, weak_entries = read(container)
-            try:
+            with contextlib.suppress(RuntimeError):
                 yield from list(itertools.islice(items.things, _MOST_SEARCHED)) if items else ()
-            except RuntimeError:  # another thread changed it
-                continue
             yield from (value for _, value in reversed(weak_entries or ()))
 
 

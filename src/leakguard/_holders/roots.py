@@ -52,6 +52,14 @@ def module_roots(wanted: Callable[[str], bool]) -> Iterator[Root]:
                     yield Root(f"{module}.{name}", thing)
 
 
+def unset_globals(wanted: Callable[[str], bool]) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """The global variables that are None, each as its full name, its module's namespace and its key there."""
+    for module, namespace in loaded_modules():
+        if wanted(module):
+            unset = (name for name, thing in namespace.copy().items() if thing is None and type(name) is str)
+            yield from ((f"{module}.{name}", namespace, name) for name in unset if not name.startswith(("__", "@")))
+
+
 def is_library(module: str) -> bool:
     """For a module that is not own code: whether what it holds can be a leak."""
     package = _package(module)

@@ -52,6 +52,7 @@ class Rounds:
     def __init__(self, scene: Scene, judgement: Judgement, warmed_up: Callable[[], None]) -> None:
         self.found: list[Growth] = []
         self.undecided: list[Growth] = []  # they grew for as long as the rounds went on
+        self.examined: list[str] = []  # the keys of the suspects that took more than a few rounds
         self.count = 0
         self._scene, self._judgement, self._warmed_up = scene, judgement, warmed_up
         self._shared: dict[str, set[str]] = {}  # for each key, the others that hold the same new objects
@@ -67,6 +68,7 @@ class Rounds:
                 return
         if keys := [key for key in causes(grown - {""}) if self._is_candidate(key)]:
             self.undecided = yield from self._examine(keys)
+            self.examined = keys
             yield from self._confirm()
 
     def _run(self, rounds: int, pace: float = 0) -> Generator[float]:

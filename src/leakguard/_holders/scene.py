@@ -10,7 +10,7 @@ from typing import Any
 
 from leakguard._holders import hooks
 from leakguard._holders.paths import ITEMS, Trail
-from leakguard._holders.roots import Root, is_library, loaded_modules, module_roots, modules_in
+from leakguard._holders.roots import Root, is_library, loaded_modules, module_roots, modules_in, unset_globals
 from leakguard._holders.walk import Walk
 
 
@@ -92,9 +92,13 @@ class Modules:
         self.watched: frozenset[str] = frozenset()
         self.region = Region(lambda: module_roots(self.watched.__contains__), self.is_watched)
         self.is_whole = True
+        self._clear_index()
+
+    def _clear_index(self) -> None:
         self._indexed: set[str] = set()
         self._loaded = 0
-        self._containers: dict[int, tuple[Root, Callable[[], int]]] = {}
+        self._unset: list[tuple[str, dict[str, Any], str]] = []  # a library may make its container on first use
+        self._containers: dict[int, Root] = {}
         self._sizers: list[Callable[[], int]] = []
         self._sizes: list[int] = []
 
@@ -102,38 +106,45 @@ class Modules:
         return module in self.watched
 
     def index(self, *, afresh: bool = False) -> None:
-        """Find the containers of the libraries that have been imported since the last call, or else of all."""
+        """Find the containers of the libraries that are new since the last call, or else of all."""
         if afresh:
-            self._indexed, self._containers, self._loaded = set(), {}, 0
+            self._clear_index()
+        roots = [
+            Root(name, namespace.get(key)) for name, namespace, key in self._unset if namespace.get(key) is not None
+        ]
+        new: set[str] = set()
         if self._loaded != len(sys.modules):
             self._loaded, self.watched, own = len(sys.modules), modules_in(self._is_watched), modules_in(self._is_own)
             new = {name for name, _ in loaded_modules() if name not in own and is_library(name)} - self._indexed
             self._indexed |= new
+            self._unset += unset_globals(new.__contains__)
+        if roots or new:
+            self._unset = [each for each in self._unset if each[1].get(each[2]) is None]
             with Walk() as walk:
-                walk.add(module_roots(new.__contains__), new.__contains__)
+                walk.add([*roots, *module_roots(new.__contains__)], new.__contains__)
                 walk.finish()
                 self.is_whole &= walk.is_whole
                 self.note(walk.trails())
-        self._sizers = [sizer for _, sizer in self._containers.values()]
-        self._sizes = list(map(operator.call, self._sizers))
 
     def note(self, trails: Iterable[Trail]) -> None:
+        """Add the containers on these paths to the index."""
         for trail in trails:
             if ITEMS in trail.children:
                 name = trail.spell(names_variables=False)
                 for thing in trail.objects:
-                    if (sizer := hooks.sizer(thing)) is not None:
-                        self._containers.setdefault(id(thing), (Root(name, thing), sizer))
+                    if id(thing) not in self._containers and (sizer := hooks.sizer(thing)) is not None:
+                        self._containers[id(thing)] = Root(name, thing)
+                        self._sizers.append(sizer)
+                        self._sizes.append(sizer())
 
     def grown(self) -> Iterator[Root]:
         """The libraries' containers that are larger than at the last call, or than when they were indexed."""
         before, self._sizes = self._sizes, list(map(operator.call, self._sizers))
-        larger = itertools.compress(self._containers.values(), map(operator.gt, self._sizes, before))
-        return (root for root, _ in larger)
+        return itertools.compress(self._containers.values(), map(operator.gt, self._sizes, before))
 
     def close(self) -> None:
         self.region.close()
-        self._containers, self._sizers = {}, []
+        self._clear_index()
 
 
 class Scene:
@@ -159,6 +170,8 @@ class Scene:
         return next((region for region in self.regions if key in region.latest.trails), None)
 
     def close(self) -> None:
+        if self._suspects:  # what a library's container has gained may be what the next series adds to
+            self._modules.note(self.libraries.latest.walk.trails())
         self.given.close()
         self.libraries.close()
         self._suspects.clear()

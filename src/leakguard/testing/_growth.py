@@ -111,7 +111,7 @@ class _AnyGrowth:
         return not any(fits(pattern, addition.path) for pattern in self._allow)
 
     def growth(self, addition: Addition) -> Growth:
-        things = [each.thing for each in addition.added]
+        things = addition.things
         origin = addition.adder.place if addition.adder else activity.started_at(things, self._own)
         left = addition.words(lambda thing: self.is_own(hooks.file_of_class(type(thing))), activity.is_worker)
         return Growth(addition.key, addition.path, left, origin, any(map(activity.may_end, things)))

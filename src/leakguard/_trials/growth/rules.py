@@ -1,0 +1,109 @@
+"""Which growth is the product's, and which the test's own."""
+
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from leakguard._cpython.names import code_of, is_a, is_coroutine
+from leakguard._cpython.places import Place
+from leakguard._holders import activity, hooks
+from leakguard._holders.additions import Addition, neighbours
+from leakguard._holders.rounds import Growth
+from leakguard._holders.scene import Scene
+from leakguard._kinds.resource import Resources
+from leakguard._model import Frame
+from leakguard._trials import Rerun
+
+_CALLBACK_DEPTH = 2  # further inside an item, a callback is more likely a part of some plain record
+
+
+class Rules:
+    """For whole rounds: whatever product code's modules hold, and what product code feeds to a library's."""
+
+    def __init__(self, rerun: Rerun, scene: Scene, settled: frozenset[str]) -> None:
+        self._rerun, self._scene, self._settled = rerun, scene, settled
+        self._is_product = rerun.is_product
+        self.is_own = functools.cache(rerun.watch.own.holds)
+
+    def is_candidate(self, addition: Addition) -> bool:
+        is_code = bool(addition.items) and all(is_a(item, type) for item in addition.items)  # a test's local classes
+        return not is_code and self._settled.isdisjoint((addition.key, addition.path))
+
+    def growth(self, addition: Addition) -> Growth | None:
+        adder = addition.adder
+        is_fed = adder is not None and any(map(self._is_product, adder.files))
+        if adder is not None and adder.is_direct and not is_fed:
+            return None  # the test itself puts them there
+        if addition.region is self._scene.libraries and not is_fed and not self._holds_product(addition):
+            return None
+        return self._growth(addition, adder.place if adder else self._started_at(addition))
+
+    def _growth(self, addition: Addition, origin: Place | None) -> Growth:
+        left = addition.words(self._is_products_object, activity.is_worker, activity.is_resource)
+        return Growth(addition.key, addition.path, left, origin, any(map(activity.may_end, addition.things)))
+
+    def _started_at(self, addition: Addition) -> Place | None:
+        return activity.started_at(addition.things, self._rerun.watch.own)
+
+    def _holds_product(self, addition: Addition) -> bool:
+        near = (*addition.things, *neighbours(addition.things))
+        return any(self._is_products_object(each) or self._is_product(_file_of_code(each)) for each in near)
+
+    def _is_products_object(self, thing: object) -> bool:
+        return self._is_product(hooks.file_of_class(type(thing)))
+
+    def _is_test_code(self, file: str) -> bool:
+        return self.is_own(file) and not self._is_product(file)
+
+
+class BodyRules(Rules):
+    """Inside fixtures: only the tasks, threads, processes, resources and callbacks that product code started."""
+
+    def __init__(self, rerun: Rerun, scene: Scene, settled: frozenset[str], leaked_at: frozenset[Frame]) -> None:
+        super().__init__(rerun, scene, settled)
+        self._leaked_at = leaked_at
+
+    def is_candidate(self, addition: Addition) -> bool:
+        return super().is_candidate(addition) and self._is_active(addition) and not self._runs_test_code(addition)
+
+    def growth(self, addition: Addition) -> Growth | None:
+        if not self.is_candidate(addition):
+            return None
+        started_at, added_at = self._started_at(addition), addition.adder.place if addition.adder else None
+        lines = [place for place in (added_at, started_at) if place is not None]
+        if not lines or not all(self._is_product(place.code.co_filename) for place in lines):
+            return None  # as where a factory fixture lists what the test has made, to stop it later
+        if not activity.is_schedulers(addition.key):
+            return self._growth(addition, added_at or started_at)
+        is_reported = self._rerun.watch.frames.of(lines[-1]) in self._leaked_at
+        return None if is_reported or not self._serves_fixture(addition) else self._growth(addition, lines[-1])
+
+    def _is_active(self, addition: Addition) -> bool:
+        if any(activity.is_callback(thing) and trail.depth <= _CALLBACK_DEPTH for thing, trail in addition.added):
+            return True
+        if any(activity.is_worker(thing) or activity.is_resource(thing) for thing in addition.things):
+            return True
+        return not set(map(id, addition.things)).isdisjoint(map(id, self._watched_resources()))
+
+    def _watched_resources(self) -> Iterator[object]:
+        origins = self._rerun.session.kind(Resources).table.since(self._rerun.since)
+        return (thing for origin in origins if (resource := origin()) and (thing := resource.thing()) is not None)
+
+    def _runs_test_code(self, addition: Addition) -> bool:
+        """Whether the test has handed it over, as a job or a listener. Then each round asks for one more."""
+        runners = [each for each in addition.things if activity.is_callback(each) or activity.is_worker(each)]
+        files = [_file_of_code(each) for each in (*addition.items, *addition.things, *neighbours(runners))]
+        made_at: Iterator[Any] = (each.cr_origin for each in addition.things if type(each) is types.CoroutineType)
+        return any(map(self._is_test_code, [*files, *(origin[0][0] for origin in made_at if origin)]))
+
+    def _serves_fixture(self, addition: Addition) -> bool:
+        """For what only a loop or thread holds: it may belong to an object that each round makes afresh."""
+        owners = [each for each in neighbours(addition.things) if self._is_products_object(each)]
+        return any(map(addition.is_old, owners)) or (not owners and any(map(activity.is_worker, addition.things)))
+
+
+def _file_of_code(thing: object) -> str:
+    if type(thing) is types.FunctionType:
+        return thing.__code__.co_filename
+    return code_of(thing).co_filename if is_coroutine(thing) else ""
