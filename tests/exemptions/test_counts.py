@@ -137,16 +137,15 @@ def test_a_new_offender_cannot_take_the_place_of_a_baselined_one(known, change):
     assert exemptions.entries == []
 
 
-def test_an_entry_that_names_a_wrapper_is_corrected_and_outlives_a_prune():
+def test_a_baseline_and_a_prune_replace_an_entry_that_names_a_tracers_wrapper():
     exemptions = load("[[exemption]]\nfunction = 'threading.Thread.run'\ncreated_by = 'tracer.start'\nreason = 'r'")
-    traced = leak(created_by=own("app.start"), wrappers=("threading.Thread.run", "tracer.start"))
-    text = " ".join(text_of(judge(exemptions, traced)).split())
-    assert "its function is threading.Thread.run which is now spelled app.run" in text
-    assert "its created_by is tracer.start which is now spelled app.start" in text
-    for action, titles in [("prune", 1), ("baseline", 2), ("prune", 1)]:  # the manual's upgrade step
-        exemptions.update(action, judge(exemptions, traced))
-        assert len(exemptions.entries) == titles
-    assert exemptions.entries[0].title == "app.run"
+    for action in ("baseline", "prune"):
+        exemptions.update(action, judge(exemptions, leak(created_by=own("app.start"))))
+    assert [entry.title for entry in exemptions.entries] == ["app.run"]
+
+
+def test_no_test_run_judges_an_entry_for_the_monitors_own_kind():
+    assert judge(load(LAZY + "kind = 'object'")).standings[0].status == "unjudged"
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,7 @@ records = st.builds(
     unwatched=st.frozensets(st.sampled_from(["forked children", "child processes"])),
     swept=st.dictionaries(st.sampled_from(["conftest.py:3", "a.py:9"]), st.integers(1, 3)),
     hangs=st.lists(st.builds(Hang, test=st.sampled_from(TESTS), at=st.none() | frames), max_size=2).map(tuple),
+    abandoned=st.frozensets(functions, max_size=1),
     trials=st.dictionaries(st.sampled_from(["growth", "cancellation"]), st.integers(0, 3)),
     untried=st.dictionaries(st.sampled_from(["trio", "marked"]), st.lists(st.sampled_from(TESTS)).map(tuple)),
     passing=st.frozensets(st.builds(Passing, st.just("task"), functions, st.none()), max_size=1),

@@ -165,8 +165,8 @@ def test_probe_prints_the_table_and_fails_nothing(project):
     project.tests("async def test_it(): Pump().start()", "web/test_web.py")
     result = project.run("--leakguard-probe")
     assert result.status == 0
-    assert re.search(r"workers.Pump.drain +task +2  workers.py:\d+  mail\n +web\n", result.output)
-    assert re.search(r"workers.Spooler.spool +thread +1  workers.py:\d+  mail\n", result.output)
+    assert re.search(r" 2  task +workers.py:\d+  workers.Pump.drain\n +mail\n +web\n", result.output)
+    assert re.search(r" 1  thread +workers.py:\d+  workers.Spooler.spool\n +mail\n", result.output)
     assert "exemption 1: over (2 matched, max 1)" in result.output
 
 

@@ -166,3 +166,8 @@ def test_a_stale_entry_under_strict_is_the_last_line():
     record = Record(files={"t.py": File("whole", {"t.py::a": "passed"})})
     verdict = decide(record, [Entry({"function": "gone"}, "r")], datetime.date(2027, 1, 1), Rules(strict=True))
     assert lines_of(verdict)[-1] == "leakguard: failed for 1 stale exemption: run --leakguard-prune"
+
+
+def test_what_any_worker_abandoned_is_named():
+    abandoned = merge([Record(abandoned=frozenset({name})) for name in ("shop.poll", "shop.flush")]).abandoned
+    assert lines_of(judge(abandoned=abandoned))[1:3] == ["  shop.flush", "  shop.poll"]

@@ -25,6 +25,8 @@ class Coverage:
         pattern = entry.matchers.get("kind")
         # The file format fixes these three for an entry with no `kind`, whatever the default kinds are.
         kinds = BASIC_KINDS if pattern is None else [kind for kind in KINDS if fits(str(pattern), kind)]
+        if not kinds:
+            return "only the monitor watches its kind"
         for kind in kinds:
             if kind not in self._record.kinds:
                 return f"the kind '{kind}' was not watched"

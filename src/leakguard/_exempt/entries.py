@@ -15,6 +15,7 @@ from leakguard._patterns import fits
 
 VERSION = 1
 NAMING_MATCHERS = ("function", "top_function", "any_function", "created_by", "origin", "name")
+_KINDS = (*KINDS, "object")  # only the monitor reports the last
 _TEXTS = (*NAMING_MATCHERS, "kind", "reason")
 _KEYS = (*_TEXTS, "daemon", "issue", "max", "paths", "expires", "keep", "per_process")
 
@@ -78,8 +79,8 @@ def _entry(table: dict[str, Any], document: Document, folder: str) -> Entry:
         raise InputError("it needs a 'reason'")
     if not table.keys() & NAMING_MATCHERS:
         raise InputError(f"it needs at least one of {', '.join(NAMING_MATCHERS)}")
-    if not any(fits(table.get("kind", "*"), kind) for kind in KINDS):
-        raise InputError(f"unknown kind {table['kind']!r}; the kinds are {', '.join(KINDS)}")
+    if not any(fits(table.get("kind", "*"), kind) for kind in _KINDS):
+        raise InputError(f"unknown kind {table['kind']!r}; the kinds are {', '.join(_KINDS)}")
     return Entry(
         matchers={key: table[key] for key in (*NAMING_MATCHERS, "kind", "daemon") if key in table},
         reason=table["reason"],

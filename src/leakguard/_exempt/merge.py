@@ -30,6 +30,7 @@ def merge(records: Sequence[Record]) -> Record:
         swept=dict(sorted(_union([record.swept for record in records], sum).items())),
         incomplete=any(record.incomplete for record in records),
         exemptions_file=min((record.exemptions_file for record in records if record.exemptions_file), default=None),
+        abandoned=frozenset().union(*(record.abandoned for record in records)),
         hangs=tuple(sorted({hang for record in records for hang in record.hangs}, key=str)),
         trials=dict(sorted(_union([record.trials for record in records], sum).items())),
         untried={reason: tuple(sorted(set(tests))) for reason, tests in sorted(untried.items())},

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 
 from leakguard._exempt.matching import compared_with, covers, matches, sort_of
 from leakguard._model import Leak, Standing
-from leakguard._patterns import fits
 
 _MOST = 50  # more than a report describes
 
@@ -15,7 +14,7 @@ def unmatched(leaks: Iterable[Leak], standings: Sequence[Standing]) -> list[Leak
     """One of each sort of leak that no entry has claimed."""
     by_name = any("name" in standing.entry.matchers and not standing.matched for standing in standings)
     loose = (leak for leak in leaks if leak.exemption is None and not leak.exempt)
-    return list({(sort_of(leak), leak.wrappers, by_name and leak.name): leak for leak in loose}.values())
+    return list({(sort_of(leak), by_name and leak.name): leak for leak in loose}.values())
 
 
 def hints_by_function(leaks: Sequence[Leak], standings: Sequence[Standing]) -> dict[str, str]:
@@ -44,9 +43,6 @@ def hint(standing: Standing, leak: Leak) -> str | None:
         said = " and ".join(f"{key} = {str(wanted).lower()}" for key, wanted in missed.items())
         return f"{name} would match, but it says {said}"
     texts = [(key, str(wanted), compared_with(key, leak)) for key, wanted in missed.items() if key != "daemon"]
-    if all(any(fits(wanted.strip(), wrapper) for wrapper in leak.wrappers) for _, wanted, _ in texts):
-        changes = (f"its {key} is {wanted}\nwhich is now spelled {actual}" for key, wanted, actual in texts)
-        return "\n".join([f"{name} names a tracer's wrapper:", *changes])
     if not standing.matched and all(actual and _resembles(wanted, actual) for _, wanted, actual in texts):
         return f"{name} nearly matches: " + ", and ".join(f"its {key} is {wanted}" for key, wanted, _ in texts)
     return None
@@ -60,7 +56,7 @@ def _resembles(wanted: str, actual: str) -> bool:
         return True
     if ours[-1] == theirs[-1] and len(theirs) > 1 and ours[-2].islower() and theirs[-2].islower():
         return ours[-1] not in ("run", "main", "worker")  # a module's function, unless every module has one
-    if len(set(wanted.lower()) ^ set(actual.lower())) > 4:  # most pairs end here, which is far cheaper
+    if len(set(wanted.lower()) ^ set(actual.lower())) > 4:  # most pairs end here, before the expensive comparison
         return False
     similarity = difflib.SequenceMatcher(None, wanted.lower(), actual.lower())
     return similarity.real_quick_ratio() > 0.9 and similarity.quick_ratio() > 0.9 and similarity.ratio() > 0.9

@@ -94,6 +94,8 @@ def notes(verdict: Verdict, *, verbose: bool = False) -> Iterator[Note]:
         tasks = count(sum(record.swept.values()), "task")
         yield Note(f"only the sweep at {where} ended {tasks}; see --leakguard-sweeps=judge")
     yield from map(Note, _raised_in_the_grace(record))
+    if record.abandoned:
+        yield Note("abandoned, since they would not end:", sorted(record.abandoned))
     if verbose and record.stragglers and record.passing:
         names = sorted({f"{each.kind} {each.function}" for each in record.passing})
         yield Note("these outlived a test, and then ended by themselves:", names)

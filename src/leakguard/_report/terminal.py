@@ -139,9 +139,10 @@ def _blocks(verdict: Verdict, verbose: bool) -> Iterator[Line]:
 
 def _probe_tables(verdict: Verdict) -> Iterator[str]:
     if rows := summary.leak_table(verdict):
-        table: list[tuple[str, ...]] = [("function", "kind", "leaked", "line", "packages")]
+        table: list[tuple[str, ...]] = [("leaked", "kind", "line", "function, and the tests' packages")]
         for row in rows:
-            columns = [row.function], [row.kind], [f"{row.leaked:>6}"], row.lines, row.packages
+            packages = [f"  {package}" for package in row.packages if row.packages != ["."]]
+            columns = [f"{row.leaked:>6}"], [row.kind], row.lines, [row.function, *packages]
             table += itertools.zip_longest(*(map(plain, column) for column in columns), fillvalue="")
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         yield from ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
