@@ -142,11 +142,11 @@ def test_blocks_programs_and_exemptions(project):
         import app, io, leakguard, sqlite3
 
         def test_it():
-            before = open, io.open, sqlite3.connect
+            before = open, sqlite3.connect
             with pytest.raises(leakguard.LeakError) as caught, leakguard.no_leaks(kinds=["file"]):
                 app.note("notes")
             assert [(leak.function, leak.name) for leak in caught.value.leaks] == [("app.note", "notes")]
-            assert (open, io.open, sqlite3.connect) == before and type(open) is type(len)
+            assert open is io.open is before[0] and sqlite3.connect is before[1]
     """)
     assert project.python("-m", "pytest").status == 0
     project.run("--leakguard-kinds=file", "--leakguard-exemptions=known.toml", "--leakguard-baseline")

@@ -25,7 +25,7 @@ _TEXT, _RAW, _TEXT_ENCODING = io.TextIOWrapper, io.FileIO, io.text_encoding
 _CACHE = type(functools.cache(len))
 
 
-class Listener(Protocol):
+class FileListener(Protocol):
     def file_opened(self, raw: io.FileIO, caller: FrameType | None) -> None: ...
     def file_dropped(self, raw: io.FileIO) -> None: ...
     def path_made(self, path: str | bytes, descriptor: int | None, caller: FrameType | None) -> None: ...
@@ -112,7 +112,7 @@ def _replace(patches: Patches, modules: list[ModuleType], name: str, hook: Funct
             patches.put(module, name, stand_ins.setdefault(id(original), _WatchedBuiltin(patches, original, hook)))
 
 
-def install(patches: Patches, listener: Listener) -> None:
+def install(patches: Patches, listener: FileListener) -> None:
     def opened(file: object, args: object, kwargs: object, caller: FrameType | None) -> None:
         if (raw := raw_of(file)) is not None and not raw.closed and raw.closefd:
             listener.file_opened(raw, caller)
@@ -130,7 +130,7 @@ def install(patches: Patches, listener: Listener) -> None:
     patches.when_imported("sqlite3", "sqlite3's connections", hook_sqlite)
 
 
-def _hook_tempfile(patches: Patches, listener: Listener, tempfile: Any) -> None:
+def _hook_tempfile(patches: Patches, listener: FileListener, tempfile: Any) -> None:
     def dropping_file(closer: object) -> None:
         if (raw := raw_of(names.stored(closer, "file"))) is not None and not raw.closed:
             listener.file_dropped(raw)
@@ -175,7 +175,7 @@ def on_drop(raw: io.FileIO, dropped: Callable[[], None]) -> None:
     vars(raw)["_dealloc_warn"] = warn
 
 
-class _Marker:
+class _CacheMarker:
     pass
 
 
@@ -189,7 +189,7 @@ def on_end(connection: object, ended: Callable[[bool], None]) -> object:
     cache = next((each for each in gc.get_referents(connection) if type(each) is _CACHE), None)
     if cache is None:
         return None
-    marker = weakref.ref(vars(cache).setdefault("leakguard", _Marker()), id)  # a callback, or 3.15 clears it late
+    marker = weakref.ref(vars(cache).setdefault("leakguard", _CacheMarker()), id)  # a callback, or 3.15 clears it late
     return weakref.ref(cache, lambda _: ended(marker() is None))
 
 

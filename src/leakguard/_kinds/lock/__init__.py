@@ -16,17 +16,17 @@ from leakguard._core.session import Session
 from leakguard._cpython import names, stacks
 from leakguard._cpython.real import get_ident, running_loop
 from leakguard._kinds.lock import compiled, hooks, source
-from leakguard._kinds.lock.holds import Hold, Holds
+from leakguard._kinds.lock.holds import LockHold, LockHolds
 
 
 def kinds(session: Session) -> list[Kind]:
     return [Locks(session)]
 
 
-class _Expected(NamedTuple):
+class _PairedHold(NamedTuple):
     """A hold that its function is meant to release."""
 
-    hold: Hold
+    hold: LockHold
     name: str  # the lock's expression
     compiled_lock: object  # kept alive, since only its state shows that other code has released it
 
@@ -36,9 +36,9 @@ class Locks(Kind, Lender):
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self._holds = Holds(session.origins, self._taken)
+        self._holds = LockHolds(session.origins, self._taken)
         self._profiler = compiled.AcquireProfiler(session, self._holds, self._judging)
-        self._expected: dict[int, _Expected] = {}  # by serial
+        self._paired: dict[int, _PairedHold] = {}  # by serial
         self._limit = 256
 
     def _judging(self) -> list[Watch]:
@@ -68,7 +68,7 @@ class Locks(Kind, Lender):
             yield loan
         yield from (loan for loan in compiled.loans(self.session) if id(loan.source) not in recorded)
 
-    def _taken(self, hold: Hold, caller: FrameType) -> None:
+    def _taken(self, hold: LockHold, caller: FrameType) -> None:
         if caller.f_code.co_name == "__aenter__" or not hold.lines or not (taker := hold.lines[0]).alone:
             return  # `async with` releases it, or this is not own code
         if not (watches := self._judging()) or (pairing := source.pairing_at(taker)) is None:
@@ -80,21 +80,21 @@ class Locks(Kind, Lender):
         if not inspect.isroutine(names.stored(lock := hold(), "release")):
             return  # the test has mocked it
         lines = hold.lines
-        self.session.origins.trace(Hold, lock, caller, blank=hold)
+        self.session.origins.trace(LockHold, lock, caller, blank=hold)
         hold.lines = lines
-        self._expected[hold.serial] = _Expected(hold, pairing.lock, hooks.compiled_lock(lock))
-        if len(self._expected) > self._limit:
+        self._paired[hold.serial] = _PairedHold(hold, pairing.lock, hooks.compiled_lock(lock))
+        if len(self._paired) > self._limit:
             self._limit = 2 * len(self._unreleased()) + 256
 
-    def _unreleased(self) -> list[_Expected]:
+    def _unreleased(self) -> list[_PairedHold]:
         """Forgets the others."""
-        for serial, (hold, *_) in self._expected.copy().items():
+        for serial, (hold, *_) in self._paired.copy().items():
             if hold.is_over or hold.account.is_shared or not hold.owners or hooks.is_free(hold()):
-                self._expected.pop(serial, None)
-        return [*self._expected.copy().values()]
+                self._paired.pop(serial, None)
+        return [*self._paired.copy().values()]
 
     def after_test(self, test: Owner) -> None:
-        if self._expected:
+        if self._paired:
             self._judge(lambda owner: owner.lead.ended, "when its test ended")
 
     def settle(self, is_due: Callable[[Owner], bool], loop: Any, when: str) -> None:
@@ -125,7 +125,7 @@ class Locks(Kind, Lender):
                         )
                     hold.release(owner.watch)
 
-    def _is_in_progress(self, hold: Hold) -> bool:
+    def _is_in_progress(self, hold: LockHold) -> bool:
         """Whether the call that took the lock may still be running."""
         if (coroutine := hooks.coroutine_of(self._holds.holder_of(hold))) is None:
             return False

@@ -23,7 +23,7 @@ from leakguard._kinds.lock import hooks, source
 class AcquireProfiler:
     """Tells the listener when a coroutine of product code takes a compiled lock that it may fail to release."""
 
-    def __init__(self, session: Session, listener: hooks.Listener, judging: Callable[[], list[Watch]]) -> None:
+    def __init__(self, session: Session, listener: hooks.LockListener, judging: Callable[[], list[Watch]]) -> None:
         self._session, self._listener, self._judging = session, listener, judging
         self._modules_read: object = None  # changes when there may be a new module
         self._files_read: set[str] = set()

@@ -17,35 +17,35 @@ from leakguard._kinds.lock import hooks
 _MOST_HOLDERS, _MOST_EACH = 10_000, 100
 
 
-class Hold(Origin):
+class LockHold(Origin):
     """One `acquire` that has not been released. It refers weakly to the lock."""
 
     __slots__ = ("account", "holder", "is_over", "noun")
 
-    account: "Account"
+    account: "LockAccount"
     holder: weakref.ref[Any] | int  # the task or thread, or the task's serial; 0 if it is unknown
     noun: str
     is_over: bool  # it is released, or it is known to be no leak
 
 
-class Account(Origin):
+class LockAccount(Origin):
     """The holds on one lock, by holder, oldest first. It lasts as long as the lock."""
 
     __slots__ = ("holds", "is_shared")
 
-    holds: dict[int, list[Hold]]
+    holds: dict[int, list[LockHold]]
     is_shared: bool  # one task or thread has released what another took, so whose permits are left is a guess
 
 
-class Holds:
+class LockHolds:
     """Any thread may call it. It takes no lock itself, and each change is one step of a dict or a list."""
 
-    def __init__(self, origins: Origins, on_taken: Callable[[Hold, FrameType], None]) -> None:
+    def __init__(self, origins: Origins, on_taken: Callable[[LockHold, FrameType], None]) -> None:
         self._origins, self._on_taken = origins, on_taken
-        self._accounts: Table[Account] = Table()
+        self._accounts: Table[LockAccount] = Table()
 
     def taken(self, lock: object, noun: str, caller: FrameType) -> None:
-        hold, loop = Hold(lock), running_loop()
+        hold, loop = LockHold(lock), running_loop()
         key, holder = self._acting(loop)
         hold.holder, hold.noun, hold.is_over = holder, noun, False
         self._origins.sites.note(hold, caller, loop, loop is not None)
@@ -54,7 +54,7 @@ class Holds:
             key = hold.holder = holder.parent
             hold.lines = holder.lines
         if (account := self._accounts.of(lock)) is None:
-            account = Account.without_site(lock, None)
+            account = LockAccount.without_site(lock, None)
             account.holds, account.is_shared = {}, False
             self._accounts.add(id(lock), account)
         elif (holds := account.holds) and noun == "lock" and key not in holds:
@@ -67,17 +67,19 @@ class Holds:
         del stack[:-_MOST_EACH]
         self._on_taken(hold, caller)
 
-    def released(self, lock: object) -> None:
+    def released(self, lock: object, count: int = 1) -> None:
         if (account := self._accounts.of(lock)) is None or not (holds := account.holds):
             return
         key, _ = self._acting(running_loop())
         try:
-            if key not in holds:
-                key = next(iter(holds))
-                account.is_shared = holds[key][0].noun == "permit"
-            (stack := holds[key]).pop().is_over = True
-            if not stack:
-                del holds[key]
+            while count > 0 and holds:
+                if key not in holds:
+                    key = next(iter(holds))
+                    account.is_shared = holds[key][0].noun == "permit"
+                (stack := holds[key]).pop().is_over = True
+                if not stack:
+                    del holds[key]
+                count -= 1
         except (LookupError, StopIteration, RuntimeError):
             pass  # another thread has released the same hold
 
@@ -98,7 +100,7 @@ class Holds:
 
         return restore
 
-    def _end_all(self, account: Account) -> None:
+    def _end_all(self, account: LockAccount) -> None:
         holds, account.holds = account.holds, {}
         _end(holds)
 
@@ -110,7 +112,7 @@ class Holds:
         holder = hooks.thread_of(get_ident()) if task is None else task
         return -id(holder), (0 if holder is None else weakref.ref(holder))
 
-    def holder_of(self, hold: Hold) -> Any:
+    def holder_of(self, hold: LockHold) -> Any:
         """None if it has been collected."""
         if isinstance(serial := hold.holder, int):
             return next((each() for each in self._origins.tasks.since(serial - 1) if each.serial == serial), None)
@@ -130,7 +132,7 @@ class Holds:
                 yield Loan(lock, hold.noun, holder, hold.lines)
 
 
-def _end(holds: dict[int, list[Hold]]) -> None:
+def _end(holds: dict[int, list[LockHold]]) -> None:
     for stack in holds.copy().values():
         for hold in stack:
             hold.is_over = True

@@ -20,13 +20,13 @@ _ANYIO = ("anyio._backends._asyncio", "anyio._backends._trio")
 _IDLE_WORKERS = "concurrent.futures.thread"  # it counts them with a semaphore, which nobody holds
 
 
-class Listener(Protocol):
+class LockListener(Protocol):
     def taken(self, lock: object, noun: str, caller: FrameType) -> None: ...
-    def released(self, lock: object) -> None: ...
+    def released(self, lock: object, count: int = 1) -> None: ...
     def keeping(self, lock: object) -> Callable[[], None]: ...
 
 
-def install(patches: Patches, listener: Listener) -> None:
+def install(patches: Patches, listener: LockListener) -> None:
     """A condition and anyio's adapters pass every call on to one of these classes."""
     hooks = _LockHooks(patches, listener)
     for cls, noun in ((asyncio.locks.Lock, "lock"), (asyncio.locks.Semaphore, "permit")):
@@ -49,7 +49,7 @@ def install(patches: Patches, listener: Listener) -> None:
 class _LockHooks:
     """Makes the replacements. An async method stays async, since mocks and `inspect` tell the two apart."""
 
-    def __init__(self, patches: Patches, listener: Listener) -> None:
+    def __init__(self, patches: Patches, listener: LockListener) -> None:
         self._patches, self._listener = patches, listener
 
     def anyio_backend(self, module: ModuleType) -> None:
@@ -109,8 +109,7 @@ class _LockHooks:
                     caller = getframe().f_back
                     # When anyio's `acquire` is cancelled, it releases what we have not yet seen it take.
                     if caller is None or caller.f_globals is not home or caller.f_code.co_name != "acquire":
-                        for _ in range(args[0] if args else kwargs.get("n", 1)):
-                            released(self)
+                        released(self, args[0] if args else kwargs.get("n", 1))
                 except Exception as error:
                     patches.fault(error)
             return result

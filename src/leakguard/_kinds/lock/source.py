@@ -29,7 +29,7 @@ class Pairing(NamedTuple):
     only_on_error: bool  # every `release` is in an `except` clause
 
 
-class Region(NamedTuple):
+class LockedLines(NamedTuple):
     """Lines that run while the value of `lock` is held, if that is a lock."""
 
     lock: str
@@ -43,7 +43,7 @@ def pairings(file: str) -> Mapping[int, Pairing]:
     text = _read(file)
     if not all(word in text for word in (b".acquire", b".release", b"async ")):
         return {}
-    tree = _Tree(text)
+    tree = _SyntaxTree(text)
     found: dict[int, Pairing] = {}
     for acquire in tree.mentions(*_ACQUIRES):
         if (pairing := _pairing(tree, acquire)) is not None:
@@ -58,10 +58,10 @@ def pairing_at(place: Place) -> Pairing | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def regions(file: str) -> Mapping[int, list[Region]]:
+def regions(file: str) -> Mapping[int, list[LockedLines]]:
     """By the first line of their function's code: each `with` block, and the lines from `acquire()` to `release()`."""
-    tree = _Tree(_read(file))
-    found: dict[int, list[Region]] = {}
+    tree = _SyntaxTree(_read(file))
+    found: dict[int, list[LockedLines]] = {}
     for node, region in _regions(tree):
         if isinstance(function := tree.scope(node), _Function) and all(map(str.isidentifier, region.lock.split("."))):
             first_line = min(each.lineno for each in (function, *function.decorator_list))
@@ -77,7 +77,7 @@ def _read(file: str) -> bytes:
         return b""
 
 
-class _Tree:
+class _SyntaxTree:
     """A syntax tree that can be walked upwards."""
 
     def __init__(self, text: bytes) -> None:
@@ -124,7 +124,7 @@ def _lines(node: ast.AST) -> range:
     return range(node.lineno, node.end_lineno + 1)  # type: ignore[attr-defined]
 
 
-def _pairing(tree: _Tree, acquire: ast.Attribute) -> Pairing | None:
+def _pairing(tree: _SyntaxTree, acquire: ast.Attribute) -> Pairing | None:
     function, releases = tree.scope(acquire), tree.releases_after(acquire)
     if not isinstance(function, ast.AsyncFunctionDef) or not releases:
         return None
@@ -142,7 +142,7 @@ def _pairing(tree: _Tree, acquire: ast.Attribute) -> Pairing | None:
     return None
 
 
-def _is_guarded(tree: _Tree, acquire: ast.Attribute, releases: list[ast.Attribute]) -> bool:
+def _is_guarded(tree: _SyntaxTree, acquire: ast.Attribute, releases: list[ast.Attribute]) -> bool:
     """Whether a `try` whose `finally` releases the lock is around the `acquire`, or is what runs next."""
     around = {ancestor for release in releases for ancestor in tree.ancestors(release)}
     guards = {node for node in around if isinstance(node, ast.Try | ast.TryStar) and around & {*node.finalbody}}
@@ -158,14 +158,14 @@ def _is_guarded(tree: _Tree, acquire: ast.Attribute, releases: list[ast.Attribut
     return not guards.isdisjoint([*tree.ancestors(acquire), *following])
 
 
-def _is_handed_on(tree: _Tree, acquire: ast.Attribute) -> bool:
+def _is_handed_on(tree: _SyntaxTree, acquire: ast.Attribute) -> bool:
     """Whether the file passes the lock's `release` as a callback, or has a function that only releases it."""
     takers = {tree.scope(each) for each in tree.mentions(*_ACQUIRES) if _may_be_same(tree, each, acquire)}
     releases = [each for each in tree.mentions("release") if _may_be_same(tree, each, acquire)]
     return any(tree.call_of(each) is None or tree.scope(each) not in takers for each in releases)
 
 
-def _may_be_same(tree: _Tree, one: ast.Attribute, other: ast.Attribute) -> bool:
+def _may_be_same(tree: _SyntaxTree, one: ast.Attribute, other: ast.Attribute) -> bool:
     """Whether two methods may belong to the same lock, going by its last name. `self.lock` differs between classes."""
     first, second = (ast.unparse(each.value).partition("[")[0].rpartition(".") for each in (one, other))
     return first[2] == second[2] and not (
@@ -173,14 +173,14 @@ def _may_be_same(tree: _Tree, one: ast.Attribute, other: ast.Attribute) -> bool:
     )
 
 
-def _regions(tree: _Tree) -> Iterator[tuple[ast.AST, Region]]:
+def _regions(tree: _SyntaxTree) -> Iterator[tuple[ast.AST, LockedLines]]:
     for node in tree.parents:
         if isinstance(node, ast.With):
             body = range(max(node.body[0].lineno, node.lineno + 1), _lines(node).stop)
             for item in node.items:
-                yield node, Region(ast.unparse(item.context_expr), item.context_expr.lineno, body)
+                yield node, LockedLines(ast.unparse(item.context_expr), item.context_expr.lineno, body)
     for acquire in tree.mentions("acquire"):
         call, function = tree.call_of(acquire), tree.scope(acquire)
         if call is not None and not (call.args or call.keywords) and isinstance(function, _Function):
             end = min((each.lineno for each in tree.releases_after(acquire)), default=_lines(function).stop)
-            yield acquire, Region(ast.unparse(acquire.value), acquire.lineno, range(_lines(call).stop, end))
+            yield acquire, LockedLines(ast.unparse(acquire.value), acquire.lineno, range(_lines(call).stop, end))
