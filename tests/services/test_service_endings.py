@@ -1,4 +1,4 @@
-"""The drain, the stop's timeout, children, supervised workers, jobs that may fail, and wait()."""
+"""The drain, the stop's timeout, children, jobs that may fail, and wait()."""
 
 import asyncio
 import contextlib
@@ -356,7 +356,7 @@ async def test_child_that_starts_while_its_parent_stops_is_not_left_running(turn
     assert (child.state, child.log[-1]) == (State.STOPPED, "part stop")
 
 
-# Jobs that may fail, and supervised workers
+# Jobs that may fail
 
 
 async def test_job_that_may_fail_is_logged_and_stops_nothing(caplog, settle):
@@ -366,90 +366,6 @@ async def test_job_that_may_fail_is_logged_and_stops_nothing(caplog, settle):
         await settle()
         assert (service.state, service.error, logged(caplog)) == (State.RUNNING, None, [error])
     assert "worker 'thumbnail' raised" in caplog.text
-
-
-class Consumer:
-    """Each attempt lasts the next of ``lives`` seconds and then raises. The one after the last goes on."""
-
-    def __init__(self, *lives):
-        self.lives, self.began = list(lives), []
-
-    async def consume(self):
-        self.began.append(asyncio.get_running_loop().time())
-        if not self.lives:
-            await forever()
-        await asyncio.sleep(self.lives.pop(0))
-        raise ConnectionError(len(self.began))
-
-
-async def test_supervised_worker_survives_disconnects_with_doubling_delays(clock, caplog):
-    consumer = Consumer(0, 0, 0)
-    async with Service() as service:
-        service.supervise(consumer.consume, backoff=1)
-        for _ in range(8):
-            await clock.advance(1)
-        assert (service.state, consumer.began, len(caplog.records)) == (State.RUNNING, [0, 1, 3, 7], 3)
-
-
-@pytest.mark.parametrize("restarts", [0, 3])
-async def test_too_many_failures_in_a_row_fail_the_service(restarts):
-    async with Service() as service:
-        service.supervise(Consumer(*[0] * 9).consume, restarts=restarts, backoff=0)
-        with pytest.raises(ConnectionError, match=str(restarts + 1)):
-            await service.wait()
-
-
-@pytest.mark.parametrize(("life", "state"), [(99, State.FAILED), (100, State.RUNNING)])
-async def test_attempt_that_lasts_resets_the_count_and_the_delay(life, state, clock):
-    consumer = Consumer(0, life)
-    async with Service() as service:
-        service.supervise(consumer.consume, restarts=1, backoff=1)
-        for seconds in (1, life, 1):
-            await clock.advance(seconds)
-        assert (service.state, consumer.began[2:]) == (state, [102] if state is State.RUNNING else [])
-
-
-async def test_stop_during_the_delay_starts_no_attempt(clock):
-    consumer = Consumer(0)
-    async with Service() as service:
-        service.supervise(consumer.consume)
-        await clock.advance(0)
-    await clock.advance(1)
-    assert (service.state, consumer.began) == (State.STOPPED, [0])
-
-
-async def test_supervised_worker_restarts_during_the_drain():
-    async def work():
-        await draining.wait()
-        if errors:
-            raise errors.pop()
-        done.set()
-
-    async def drain():
-        draining.set()
-        await done.wait()
-
-    draining, done, errors = asyncio.Event(), asyncio.Event(), [OSError()]
-    async with Part(drain=drain) as service:
-        service.supervise(work, backoff=0)
-    assert (service.state, errors) == (State.STOPPED, [])
-
-
-async def test_factory_that_raises_on_a_restart_counts_as_a_failure():
-    attempts = [fail(OSError())]
-    async with Service() as service:
-        service.supervise(attempts.pop, backoff=0)
-        with pytest.raises(IndexError):
-            await service.wait()
-
-
-async def test_report_names_the_factorys_coroutine_after_a_restart(until):
-    consumer = Consumer(0, 0)
-    async with Service() as service:
-        async with leakguard.find_leaks(grace=0) as leaks:
-            service.supervise(lambda: consumer.consume(), backoff=0, name="redis")
-            await until(lambda: len(consumer.began) == 3)
-        assert [(leak.name, leak.function) for leak in leaks] == [("redis", f"{__name__}.Consumer.consume")]
 
 
 # wait()
@@ -494,9 +410,10 @@ async def test_wait_from_inside_is_refused():
         (lambda service: service.stop(float("nan")), ValueError, "timeout must be 0 seconds or more"),
         (lambda service: service.supervise(forever()), TypeError, r"takes a function, as in supervise\(self.work\)"),
         (lambda service: service.supervise(list), TypeError, "factory must return a coroutine"),
-        (lambda service: service.supervise(forever, restarts=None), TypeError, "restarts must be a whole number"),
+        (lambda service: service.supervise(forever, restarts=1.5), TypeError, "restarts must be a whole number"),
         (lambda service: service.supervise(forever, restarts=-1), ValueError, "restarts must be 0 or more"),
         (lambda service: service.supervise(forever, backoff=-1), ValueError, "backoff must be 0 seconds or more"),
+        (lambda service: service.supervise(forever, max_backoff=None), TypeError, "max_backoff must be a number"),
         (lambda service: Part().supervise(forever), RuntimeError, "Part is stopped"),
         (lambda service: service.start_child(Part), TypeError, "takes an instance of Service"),
         (lambda service: service.start_child(service), ValueError, "cannot be its own child"),

@@ -78,7 +78,7 @@ def logged(caplog):
 async def test_public_names():
     assert service_module.__all__ == ["Service", "State", "StopTimeout", "run"]
     public = " ".join(name for name in dir(Service) if not name.startswith("_"))
-    assert public == "error on_drain on_start on_stop spawn start start_child state stop supervise wait"
+    assert public == "degraded error on_drain on_start on_stop spawn start start_child state stop supervise wait"
 
 
 async def test_states_of_one_run():

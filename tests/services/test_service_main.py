@@ -18,6 +18,8 @@ PROGRAM = """
     class App(Service):
         async def on_start(self):
             self.spawn(getattr(self, sys.argv[1])(), name="the worker")
+            if sys.argv[1] == "connects":
+                await asyncio.Event().wait()
 
         async def on_drain(self):
             print("drained", flush=True)
@@ -44,6 +46,8 @@ PROGRAM = """
                 print("blocked", flush=True)
                 while True:
                     time.sleep(0.01)
+
+        connects = tidy
 
         async def signals_a_thread(self):
             threading.Timer(0.05, signal.raise_signal, [signal.SIGTERM]).start()
@@ -81,6 +85,12 @@ def test_signal_stops_it_and_the_handlers_are_put_back(project, number):
 
 
 @posix
+def test_signal_cancels_a_waiting_on_start(project):
+    result = signalled(project, "connects", 20, ("ready", signal.SIGTERM))
+    assert (result.status, result.output) == (0, "restored True\n")
+
+
+@posix
 def test_signal_that_lands_on_another_thread_wakes_the_loop(project):
     assert signalled(project, "signals_a_thread", 60).output == "ready\ndrained\nstopped\nrestored True\n"
 
@@ -91,7 +101,7 @@ def test_process_exits_although_a_worker_swallows_everything(project, number):
     result = signalled(project, "stubborn", 0.2, ("ready", number))
     assert (result.status, "restored True" in result.output) == (1, True)
     assert "StopTimeout: App did not stop within 0.2 s. Still running:\n" in result.output
-    assert f"  worker 'the worker'\n    {project.root / 'app.py'}:23 in App.stubborn\n" in result.output
+    assert f"  worker 'the worker'\n    {project.root / 'app.py'}:25 in App.stubborn\n" in result.output
     assert "destroyed" not in result.output
 
 

@@ -159,7 +159,8 @@ class Machine(RuleBasedStateMachine):
         if parent.state is State.RUNNING:
             assert (child.state, child.error) == (State.RUNNING, None)
             tasks = asyncio.all_tasks(self.loop) - set(self.calls)
-            workers = {task for task in tasks if task.get_coro().cr_code is Puppet.attempt.__code__}
+            workers = {task for task in tasks if task.get_name() == "Puppet.attempt"}
+            assert len(workers) <= 4  # a supervisor and an attempt, for each of the two
             assert tasks == workers | {*parent.alive(), *child.alive()}
 
     def finish(self, calls):

@@ -54,7 +54,7 @@ class Scheduler(Service):
     async def on_start(self) -> None:
         self._cycle_lock = asyncio.Lock()  # a lock belongs to one loop
         for child in (self.events, self.publisher, self.partitions, self.users):
-            await Service.start_child(self, child)  # not self.start_child, which a subclass may use for its own ends
+            await self.start_child(child)
         if self._interval is not None:
             self.spawn(self._run_cycles(self._interval), name="allocation cycle")
 

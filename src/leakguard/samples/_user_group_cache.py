@@ -12,7 +12,7 @@ from leakguard.service import Service
 
 
 @dataclasses.dataclass(frozen=True)
-class _Entry:
+class _Answer:
     expires: float
     groups: tuple[str, ...] = ()
     error: Exception | None = None
@@ -40,8 +40,8 @@ class UserGroupCache(Service):
         self._interval = _checks.seconds("interval", interval)
         self._timeout = _checks.seconds("timeout", timeout)
         self._clock = _checks.function("clock", clock)
-        self._entries: dict[str, _Entry] = {}
-        self._resolutions: dict[str, asyncio.Task[_Entry]] = {}
+        self._entries: dict[str, _Answer] = {}
+        self._resolutions: dict[str, asyncio.Task[_Answer]] = {}
 
     @staticmethod
     def shared() -> "UserGroupCache":
@@ -77,7 +77,7 @@ class UserGroupCache(Service):
             raise LookupError(f"cannot resolve the groups of {user!r}: {entry.error!r}") from entry.error
         return entry.groups
 
-    async def _join_resolution(self, user: str) -> _Entry:
+    async def _join_resolution(self, user: str) -> _Answer:
         resolution = self._resolutions.get(user)
         if resolution is None or resolution.done():
             # A worker, not part of the first caller: the others still need it if that one is cancelled.
@@ -87,14 +87,14 @@ class UserGroupCache(Service):
             raise RuntimeError(f"{type(self).__name__} stopped while it was resolving {user!r}")
         return resolution.result()
 
-    async def _resolve(self, user: str) -> _Entry:
+    async def _resolve(self, user: str) -> _Answer:
         try:
             groups = await _callbacks.call(self._resolver, user, timeout=self._timeout)
             if isinstance(groups, str):
                 raise TypeError(f"the resolver must return a collection of names, not the string {groups!r}")
-            entry = _Entry(self._clock() + self._ttl, tuple(groups))
+            entry = _Answer(self._clock() + self._ttl, tuple(groups))
         except Exception as error:
-            entry = _Entry(self._clock() + self._failure_ttl, error=error)
+            entry = _Answer(self._clock() + self._failure_ttl, error=error)
         self._entries[user] = entry
         return entry
 

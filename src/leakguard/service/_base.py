@@ -8,10 +8,9 @@ from collections.abc import Coroutine
 from typing import Any, Self, TypeVar
 
 from leakguard.service._lifecycle import Lifecycle, State
-from leakguard.service._run import Run
-from leakguard.service._subclasses import keep_own_members
+from leakguard.service._run import ServiceRun
+from leakguard.service._supervisor import Factory, RestartPolicy, Supervisor
 from leakguard.service._timeouts import check_seconds
-from leakguard.service._workers import Factory, Supervisor
 
 _T = TypeVar("_T")
 _S = TypeVar("_S", bound="Service")
@@ -23,10 +22,6 @@ class Service:
     Subclasses override :meth:`on_start`, :meth:`on_drain` and :meth:`on_stop`. They need not call
     ``super().__init__()``.
     """
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        keep_own_members(cls, Service)
 
     async def on_start(self) -> None:
         """Make this run's queues and events, and :meth:`spawn` its workers.
@@ -52,6 +47,13 @@ class Service:
     def error(self) -> BaseException | None:
         """The first exception of a critical worker or a child since the latest start."""
         return lifecycle_of(self).error
+
+    @property
+    def degraded(self) -> frozenset[str]:
+        """The names of the supervised workers that are waiting to be restarted, here and in its descendants."""
+        run = lifecycle_of(self).run
+        family = run.family() if run else ()
+        return frozenset(name for each in family for name in each.workers.restarting.copy().values())
 
     async def start(self) -> bool:
         """Start the service on the running loop, and return whether this call was the one that did."""
@@ -90,23 +92,30 @@ class Service:
             raise
         return workers.spawn(coro, name, workers.fail if critical else workers.log_error)
 
-    def supervise(self, factory: Factory, *, restarts: int = 3, backoff: float = 0.1, name: str | None = None) -> None:
-        """Run ``factory()`` as a worker, and again whenever it raises, after a delay that doubles from ``backoff``.
+    def supervise(
+        self,
+        factory: Factory,
+        *,
+        restarts: int | None = None,
+        backoff: float = 0.1,
+        max_backoff: float = 30,
+        name: str | None = None,
+    ) -> asyncio.Task[None]:
+        """Run ``factory()`` as a worker, and again whenever it fails. Return the task that runs these attempts.
 
-        Past ``restarts`` failures in a row, the service fails. An attempt that lasts 100 times ``backoff``, and at
-        least a second, resets the count and the delay.
+        Cancelling that task ends them. An attempt fails if it raises, or is cancelled in any other way. The delay is
+        random, between half and all of a limit that doubles from ``backoff`` up to ``max_backoff``.
+
+        Past ``restarts`` failures in a row the service fails, and with None it never does. An attempt that lasts 100
+        times ``backoff``, and at least a second, resets the count and the delay.
         """
         if not callable(factory):
             if asyncio.iscoroutine(factory):
                 factory.close()
             owner = type(self).__name__
             raise TypeError(f"{owner}.supervise() takes a function, as in supervise(self.work), but got {factory!r}")
-        if isinstance(restarts, bool) or not isinstance(restarts, int):
-            raise TypeError(f"restarts must be a whole number, not {restarts!r}")
-        if restarts < 0:
-            raise ValueError(f"restarts must be 0 or more, not {restarts}")
-        check_seconds("backoff", backoff)
-        Supervisor(_open_run(self, "supervise", "spawn a worker").workers, factory, restarts, backoff, name).attempt()
+        policy = RestartPolicy(restarts, backoff, max_backoff)
+        return Supervisor(_open_run(self, "supervise", "spawn a worker").workers, factory, policy, name).start()
 
     async def start_child(self, service: _S) -> _S:
         """Start ``service`` and return it. It is stopped after :meth:`on_stop`, and if it fails, so does this one."""
@@ -157,7 +166,7 @@ def lifecycle_of(service: Service) -> Lifecycle:
     return found
 
 
-def _open_run(service: Service, method: str, action: str) -> Run:
+def _open_run(service: Service, method: str, action: str) -> ServiceRun:
     """Return the current run, if the caller may add a worker or child to it."""
     owner, phase = type(service).__name__, lifecycle_of(service).phase
     run = phase.run

@@ -8,8 +8,8 @@ import enum
 import math
 import threading
 
-from leakguard.service._run import Run, StopRequest, Watcher
-from leakguard.service._timeouts import Deadline
+from leakguard.service._run import ServiceRun, StopRequest, Watcher
+from leakguard.service._timeouts import StopDeadline
 from leakguard.service._waiting import also_holding_up, holding_up, pause
 
 
@@ -26,7 +26,7 @@ class State(enum.Enum):
 @dataclasses.dataclass(frozen=True)
 class _Phase:
     state: State
-    run: Run | None = None  # None when STOPPED or FAILED
+    run: ServiceRun | None = None  # None when STOPPED or FAILED
     request: StopRequest | None = None  # while STARTING, a stop that is to follow
     error: BaseException | None = None  # when STOPPED or FAILED, the latest run's
 
@@ -42,7 +42,7 @@ class Lifecycle:
         self._lock = threading.RLock()
 
     @property
-    def run(self) -> Run | None:
+    def run(self) -> ServiceRun | None:
         return self.phase.run
 
     @property
@@ -62,7 +62,7 @@ class Lifecycle:
             phase = self.phase
             run = phase.run
             if run is None:
-                run = Run(service, self._failed, self._finished)
+                run = ServiceRun(service, self._failed, self._finished)
                 if self._swap(phase, _Phase(State.STARTING, run)):
                     await self._run_on_start(run)
                     return True
@@ -84,7 +84,7 @@ class Lifecycle:
             else:
                 await run.wait(run.ended)
 
-    async def _run_on_start(self, run: Run) -> None:
+    async def _run_on_start(self, run: ServiceRun) -> None:
         token = holding_up.set(also_holding_up(run.started))
         try:
             await run.on_start()
@@ -101,7 +101,7 @@ class Lifecycle:
         run.came_up = True
         self._leave_starting(run)
 
-    def _leave_starting(self, run: Run) -> None:
+    def _leave_starting(self, run: ServiceRun) -> None:
         while (phase := self.phase).run is run:
             state = State.RUNNING if run.came_up and phase.request is None else State.STOPPING
             if self._swap(phase, _Phase(state, run, phase.request)):
@@ -111,7 +111,7 @@ class Lifecycle:
                 return
 
     async def stop(self, timeout: float | None = None) -> bool:
-        deadline = Deadline(timeout)
+        deadline = StopDeadline(timeout)
         run = None
         try:
             while run := (phase := self.phase).run:
@@ -167,7 +167,7 @@ class Lifecycle:
         if failed and error is not None:
             raise error
 
-    def _request_stop(self, phase: _Phase, run: Run, request: StopRequest) -> bool:
+    def _request_stop(self, phase: _Phase, run: ServiceRun, request: StopRequest) -> bool:
         if phase.state is State.STARTING:
             return self._swap(phase, _Phase(State.STARTING, run, request))
         if not self._swap(phase, _Phase(State.STOPPING, run, request)):
@@ -175,7 +175,7 @@ class Lifecycle:
         self._begin_stop(run)
         return True
 
-    def _begin_stop(self, run: Run) -> None:
+    def _begin_stop(self, run: ServiceRun) -> None:
         run.call_here(run.begin_stop)
         self._tell_watchers(None)
 
@@ -183,9 +183,9 @@ class Lifecycle:
         for watcher in self.watchers.copy().values():
             watcher(error)
 
-    def _take_over(self, phase: _Phase, dead: Run, request: StopRequest) -> Run | None:
+    def _take_over(self, phase: _Phase, dead: ServiceRun, request: StopRequest) -> ServiceRun | None:
         """Stop, on the caller's loop, a run whose own loop has closed: on_stop and its children's stops are left."""
-        run = Run(dead.service, self._failed, self._finished)
+        run = ServiceRun(dead.service, self._failed, self._finished)
         run.came_up, run.owes_on_stop, run.error, run.failed = dead.came_up, dead.owes_on_stop, dead.error, dead.failed
         if not self._swap(phase, _Phase(State.STOPPING, run, request)):
             return None
@@ -193,12 +193,12 @@ class Lifecycle:
         self._begin_stop(run)
         return run
 
-    def _failed(self, run: Run) -> None:
+    def _failed(self, run: ServiceRun) -> None:
         while (phase := self.phase).run is run and phase.state is not State.STOPPING and phase.request is None:
             self._request_stop(phase, run, StopRequest(awaited=False))
         self._tell_watchers(run.error)
 
-    def _finished(self, run: Run) -> None:
+    def _finished(self, run: ServiceRun) -> None:
         phase = self.phase
         # This swap cannot lose: while a run's loop is open, only that loop leaves STOPPING.
         self._swap(phase, _Phase(State.FAILED if run.failed else State.STOPPED, error=run.error))

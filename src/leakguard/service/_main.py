@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from leakguard.service._base import Service, lifecycle_of
 from leakguard.service._lifecycle import State
-from leakguard.service._timeouts import Deadline, StopTimeout, check_seconds, stack
+from leakguard.service._timeouts import StopDeadline, StopTimeout, check_seconds, stack
 from leakguard.service._waiting import Latch
 
 _OVERTIME_SECONDS = 1.0  # after the timeout has cancelled the drain, for the workers and on_stop to end
@@ -19,8 +19,8 @@ _OVERTIME_SECONDS = 1.0  # after the timeout has cancelled the drain, for the wo
 def run(service: Service, *, stop_timeout: float | None = 30) -> None:
     """Start ``service`` on a new event loop, stop it on SIGTERM or SIGINT, and return when it has stopped.
 
-    Raises its ``error`` if it failed. If a stop takes more than ``stop_timeout`` seconds, whatever began it, this
-    abandons what is still running and raises :class:`StopTimeout`.
+    A signal cancels an ``on_start`` that is still waiting. Raises its ``error`` if it failed. If a stop takes more than
+    ``stop_timeout`` seconds, whatever began it, this abandons what is still running and raises :class:`StopTimeout`.
     """
     if not isinstance(service, Service):
         raise TypeError(f"run() takes an instance of Service, as in run(Mailer()), but got {service!r}")
@@ -49,7 +49,8 @@ def run(service: Service, *, stop_timeout: float | None = 30) -> None:
     finally:
         del lifecycle.watchers[ending]
     runner.close()
-    main.result()
+    if not (main.cancelled() and main.cancelling()):  # else a signal has cancelled on_start
+        main.result()
     if (phase := lifecycle.phase).state is State.FAILED and phase.error is not None:
         raise phase.error
 
@@ -65,7 +66,9 @@ async def _serve(service: Service, ending: Latch) -> None:
 
 async def _enforce_timeout(service: Service, main: asyncio.Task[None], ending: Latch, timeout: float | None) -> None:
     await ending.wait()
-    deadline = Deadline(timeout)
+    if starting := lifecycle_of(service).run:
+        starting.cancel_start()
+    deadline = StopDeadline(timeout)
     await asyncio.wait([main], timeout=timeout)
     if not main.done():
         lifecycle = lifecycle_of(service)

@@ -11,10 +11,9 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Protocol
 
-from leakguard.service._subclasses import drain_hook
-from leakguard.service._timeouts import Deadline, indent, stack
+from leakguard.service._timeouts import StopDeadline, indent, stack
 from leakguard.service._waiting import Latch, also_holding_up, holding_up, pause
-from leakguard.service._workers import Workers, log
+from leakguard.service._workers import WorkerGroup, log
 
 # A loop gives no notice when it closes or pauses, so a caller on another loop polls for that.
 _POLL_SECONDS = 0.05
@@ -30,26 +29,28 @@ class StopRequest:
     awaited: bool  # whether that caller is still waiting, and so can be given a hook's exception
 
 
-class Child(Protocol):
+class ChildLifecycle(Protocol):
     """What a run needs of a child service's state machine."""
 
     watchers: dict[object, Watcher]
 
     @property
-    def run(self) -> Run | None: ...
+    def run(self) -> ServiceRun | None: ...
 
     async def ensure_stopped(self) -> None: ...
 
 
-class Run:
+class ServiceRun:
     """The hooks, workers and children of one start, and the stop that ends them."""
 
-    def __init__(self, service: Any, on_failure: Callable[[Run], None], on_end: Callable[[Run], None]) -> None:
+    def __init__(
+        self, service: Any, on_failure: Callable[[ServiceRun], None], on_end: Callable[[ServiceRun], None]
+    ) -> None:
         self.service = service
         self.name = type(service).__name__
         self.loop = asyncio.get_running_loop()
-        self.workers = Workers(self.name, self.fail)
-        self.children: dict[Child, Any] = {}  # with each one's service, in the order of their starts
+        self.workers = WorkerGroup(self.name, self.fail)
+        self.children: dict[ChildLifecycle, Any] = {}  # with each one's service, in the order of their starts
         self.started = Latch()  # on_start has returned or raised
         self.ended = Latch()
         self.came_up = False  # start() succeeded
@@ -83,7 +84,7 @@ class Run:
             with contextlib.suppress(RuntimeError):
                 self.loop.call_soon_threadsafe(function, *arguments)
 
-    def family(self) -> Iterator[Run]:
+    def family(self) -> Iterator[ServiceRun]:
         """This run and the runs of its descendants."""
         yield self
         for child in self.children.copy():
@@ -105,9 +106,11 @@ class Run:
 
     def is_draining_for_caller(self) -> bool:
         """Whether the stop lets the workers run on for a drain, and the caller is a part of the service."""
-        return bool(
-            self.came_up and not self.workers.closed and drain_hook(self.service) and self.is_waiting_for_caller()
-        )
+        return self.came_up and not self.workers.closed and self._has_drain() and self.is_waiting_for_caller()
+
+    def _has_drain(self) -> bool:
+        """Whether ``on_drain`` is overridden. If not, the workers are cancelled at once."""
+        return getattr(self.service.on_drain, "__module__", None) != f"{__package__}._base"
 
     # Starting and failing
 
@@ -135,6 +138,11 @@ class Run:
         if self.error is not None:
             raise self.error
 
+    def cancel_start(self) -> None:
+        """Cancel ``on_start`` if it is waiting, unless a failure has done so."""
+        if self._starter and not self.failed:
+            self._starter.cancel()
+
     async def _call_hook(self, name: str) -> None:
         result = getattr(self.service, name)()
         if not inspect.isawaitable(result):
@@ -159,7 +167,7 @@ class Run:
         self._drain_over.set()
         self._on_failure(self)
 
-    def watch(self, child: Child) -> None:
+    def watch(self, child: ChildLifecycle) -> None:
         """From now on, fail if ``child`` does."""
         service = self.children[child]
 
@@ -172,11 +180,11 @@ class Run:
         if self.overdue:
             self.end_drains()
 
-    def forget(self, child: Child) -> None:
+    def forget(self, child: ChildLifecycle) -> None:
         child.watchers.pop(self, None)
         self.children.pop(child, None)
 
-    def take_over(self, dead: Run) -> None:
+    def take_over(self, dead: ServiceRun) -> None:
         """Inherit what is left to stop of a run whose loop has closed. Its workers are gone, so there is no drain."""
         self._drain_over.set()
         self.children = dead.children.copy()
@@ -195,7 +203,7 @@ class Run:
             self.end_drains()  # they would wait for workers that are gone
         # The runner waits only for the tasks that it cancelled. A worker must therefore wait for the stop as an
         # outside caller does, or the loop would close before the stop has ended.
-        self.workers.tasks.pop(task, None)
+        self.workers.disown(task)
 
     def end_drains(self) -> None:
         """Cancel or skip the drain of this run and of its descendants. Safe from any thread."""
@@ -223,11 +231,11 @@ class Run:
         holding_up.set(also_holding_up(self.ended))
         errors: list[BaseException] = []
         with self._step(errors), contextlib.suppress(asyncio.CancelledError):
-            if self.came_up and not self._drain_over.is_set and (hook := drain_hook(self.service)):
+            if self.came_up and not self._drain_over.is_set and self._has_drain():
                 self.workers.inherit_holding_up()
                 # A worker, so that the others are cancelled at the timeout even if this one does not end.
                 self._drainer = self.workers.spawn(
-                    hook(self.service), f"{self.name}.on_drain", lambda error, _: errors.append(error)
+                    self._call_hook("on_drain"), f"{self.name}.on_drain", lambda error, _: errors.append(error)
                 )
                 self._drainer.add_done_callback(lambda _: self._drain_over.set())
                 await self._drain_over.wait()
@@ -292,7 +300,7 @@ class Run:
             if hook in calls:
                 yield from (f"hook {hook}", *stack(calls[hook]))
         for task in self.workers.tasks.copy():
-            if not task.done():
+            if not task.done() and task not in self.workers.attempts:  # a supervisor is shown as its attempt
                 yield "hook on_drain" if task is self._drainer else f"worker {task.get_name()!r}"
                 yield from stack(task.get_coro())
         for child, service in self.children.copy().items():
@@ -300,7 +308,7 @@ class Run:
                 yield from (f"child {type(service).__name__}", *stack(calls.get(child)))
                 yield from indent(run.still_running() if run else ())
 
-    async def wait_for_own_stop(self, request: StopRequest, deadline: Deadline) -> bool:
+    async def wait_for_own_stop(self, request: StopRequest, deadline: StopDeadline) -> bool:
         """Like :meth:`wait`, for the caller that asked for the stop, which is given a hook's exception."""
         try:
             ended = await self.wait(self.ended, deadline)
@@ -323,7 +331,7 @@ class Run:
         if cancellation:
             raise cancellation
 
-    async def wait(self, latch: Latch, deadline: Deadline | None = None) -> bool:
+    async def wait(self, latch: Latch, deadline: StopDeadline | None = None) -> bool:
         """Wait for ``latch``. Return False if this run's loop closes first, and raise StopTimeout at the deadline."""
         paused = 0
         while not latch.is_set and not self.loop.is_closed():

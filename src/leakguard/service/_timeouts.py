@@ -11,7 +11,7 @@ class StopTimeout(TimeoutError):
     """A stop did not end in time. The text names each worker, hook and child that was still running, and its line."""
 
 
-class Deadline:
+class StopDeadline:
     """A time on the clock of the caller's loop. With a timeout of None it never comes."""
 
     def __init__(self, timeout: float | None) -> None:

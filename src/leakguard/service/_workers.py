@@ -13,13 +13,12 @@ from typing import Any, TypeVar
 from leakguard.service._waiting import holding_up
 
 _T = TypeVar("_T")
-Factory = Callable[[], Coroutine[Any, Any, object]]
 OnError = Callable[[BaseException, str], None]  # given the exception and the culprit, such as "worker 'mailer'"
 
 log = logging.getLogger("leakguard.service")
 
 
-class Workers:
+class WorkerGroup:
     """The workers of one start. It is changed only on the loop that made it."""
 
     def __init__(self, service: str, fail: OnError) -> None:
@@ -27,7 +26,9 @@ class Workers:
         self.fail = fail
         self.loop = asyncio.get_running_loop()
         self.tasks: dict[asyncio.Task[Any], contextvars.Context] = {}
-        self.restarts: dict[Supervisor, asyncio.TimerHandle] = {}
+        # These two are by a supervisor's task: the attempt that it awaits, or its name while it waits to restart.
+        self.attempts: dict[asyncio.Task[None], asyncio.Task[Any]] = {}
+        self.restarting: dict[asyncio.Task[None], str] = {}
         self.closed = False  # the stop has cancelled them, and no more may start
         self._one_was_cancelled = False
         self._spawning = 0
@@ -58,6 +59,11 @@ class Workers:
         # Under an eager task factory, a worker takes its first step inside spawn(), before it is in `tasks`.
         return self._spawning > 0 or asyncio.current_task() in self.tasks
 
+    def disown(self, task: asyncio.Task[Any]) -> None:
+        """The stop will neither cancel nor wait for this worker, or for the supervisor that awaits it."""
+        for each in (task, *(supervisor for supervisor, attempt in self.attempts.items() if attempt is task)):
+            self.tasks.pop(each, None)
+
     def any_cancelled(self) -> bool:
         return self._one_was_cancelled or any(task.cancelling() for task in self.tasks.copy())
 
@@ -69,49 +75,11 @@ class Workers:
     async def close(self) -> None:
         """Cancel each worker once and wait for all to end, even if the caller is cancelled."""
         self.closed = True
-        while self.restarts:
-            self.restarts.popitem()[1].cancel()
         self.inherit_holding_up()
+        awaited = set(self.attempts.values())  # each gets its cancellation from its supervisor
         for task in self.tasks:
-            task.cancel()
+            if task not in awaited:
+                task.cancel()
         while self.tasks:
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait(list(self.tasks))
-
-
-class Supervisor:
-    """Runs a worker again when it raises. It uses callbacks, so each attempt's task is the factory's own coroutine."""
-
-    def __init__(self, workers: Workers, factory: Factory, restarts: int, backoff: float, name: str | None) -> None:
-        self._workers, self._factory, self._name = workers, factory, name
-        self._restarts, self._backoff = restarts, backoff
-        self._failures, self._delay, self._began = 0, backoff, 0.0
-
-    def attempt(self) -> None:
-        self._began = self._workers.loop.time()
-        coro = self._factory()
-        if not asyncio.iscoroutine(coro):
-            raise TypeError(f"a supervised worker's factory must return a coroutine, but {self._factory!r} did not")
-        self._workers.spawn(coro, self._name, self._raised)
-
-    def _raised(self, error: BaseException, culprit: str) -> None:
-        workers = self._workers
-        # An attempt that lasted this long was healthy, so its failure is the first of a new series.
-        if workers.loop.time() - self._began >= max(1, 100 * self._backoff):
-            self._failures, self._delay = 0, self._backoff
-        self._failures += 1
-        if workers.closed:
-            workers.log_error(error, culprit)
-        elif self._failures > self._restarts:
-            workers.fail(error, culprit)
-        else:
-            log.warning("%s's %s raised, and restarts in %g s", workers.service, culprit, self._delay, exc_info=error)
-            workers.restarts[self] = workers.loop.call_later(self._delay, self._restart, culprit)
-            self._delay *= 2
-
-    def _restart(self, culprit: str) -> None:
-        del self._workers.restarts[self]
-        try:
-            self.attempt()
-        except Exception as error:
-            self._raised(error, culprit)
