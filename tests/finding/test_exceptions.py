@@ -2,16 +2,19 @@
 
 import asyncio
 import gc
+import pickle
+import weakref
+from unittest import mock
 
 import pytest
 
 import leakguard
 
-ON = "--leakguard-kinds=default,exception"
+pytestmark = pytest.mark.leakguard(enabled=False)  # they lose exceptions on purpose
 CRASH = """
-        async def crash(error=None, after=0):
+        async def crash(error=None, after=False):
             if after:
-                await asyncio.sleep(after)
+                await asyncio.to_thread(time.sleep, 0.02)
             raise error or KeyError("title")
 
         def refuse():
@@ -60,7 +63,7 @@ def test_each_lost_exception_fails_the_test_that_started_it(project):
             await turn()
 
         async def test_during_the_grace():
-            kept.append(asyncio.create_task(crash(after=0.02)))
+            kept.append(asyncio.create_task(crash(after=True)))
 
         async def test_callback():
             asyncio.get_running_loop().call_soon(refuse)
@@ -94,7 +97,7 @@ def test_each_lost_exception_fails_the_test_that_started_it(project):
                 await turn()
             asyncio.run(main())
     """)
-    result = project.run(ON)
+    result = project.run()
     tests = ["dropped", "kept", "in_a_cycle", "during_the_grace", "waited_for_but_not_read", "gathered_and_forgotten"]
     assert result.blamed == sorted([("test_callback", "refuse"), *((f"test_{name}", "crash") for name in tests)])
     assert (result.marked("error"), result.marked("failure")) == ([test for test, _ in result.blamed], [])
@@ -125,7 +128,7 @@ def test_on_a_shared_loop_the_starter_is_blamed_and_a_later_reader_counts(projec
             await turn()
             assert kept[0].exception()
     """)
-    result = project.run(ON)
+    result = project.run()
     assert result.blamed == [("test_starts", "refresh"), ("test_starts", "refuse")]
     assert "test_innocent" not in result.marked("error")
 
@@ -185,7 +188,6 @@ def test_a_handler_deals_with_what_reaches_it(loop):
     kept.pop().exception()
 
 
-@pytest.mark.leakguard(enabled=False)
 @pytest.mark.parametrize("loop", LOOPS)
 def test_asyncio_still_logs_it(loop, caplog):
     kept = []
@@ -204,7 +206,6 @@ def test_asyncio_still_logs_it(loop, caplog):
     assert caplog.text.count("Task exception was never retrieved") == 2
 
 
-@pytest.mark.leakguard(enabled=False)
 def test_a_leak_that_raises_when_it_is_swept_counts_once():
     async def stubborn():
         try:
@@ -320,7 +321,7 @@ def test_an_eager_task_fails_the_test_that_started_it_once_whenever_it_is_collec
             gc.collect()
     """
     )
-    blamed = [leak["test"] for leak in project.run(ON).leaks]
+    blamed = [leak["test"] for leak in project.run().leaks]
     assert blamed == ["test_it.py::test_collects_its_own", "test_it.py::test_keeps"]
 
 
@@ -346,5 +347,218 @@ def test_the_tasks_written_in_python_that_nest_asyncio_makes(project):
             await turn()
     """
     )
-    found = [(leak["test"], leak["function"]) for leak in project.run(ON).leaks]
+    found = [(leak["test"], leak["function"]) for leak in project.run().leaks]
     assert found == [("test_it.py::test_drops", "test_it.crash"), ("test_it.py::test_keeps", "test_it.crash")]
+
+
+async def other_crash():
+    await asyncio.sleep(0)
+    raise OSError("other")
+
+
+def refuse(*args):
+    raise LookupError
+
+
+def line_of(leak):
+    with open(leak.created_by.file) as file:
+        return file.readlines()[leak.created_by.line - 1].strip()
+
+
+async def crashed(error):
+    task = asyncio.create_task(crash(error))
+    await turn()
+    return task
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_crash_that_cancel_silences(loop, caplog):
+    kept = []
+
+    async def main():
+        assert (await crashed(KeyError("dropped"))).cancel() is False
+        kept.append(await crashed(IndexError("kept")))
+        kept[0].cancel()
+        (task := await crashed(OSError("gathered"))).cancel()
+        await asyncio.wait_for(asyncio.gather(task, return_exceptions=True), 60)
+
+        (task := await crashed(ValueError("read"))).cancel()
+        assert task.exception()
+        (task := await crashed(TypeError("awaited"))).cancel()
+        with pytest.raises(TypeError):
+            await task
+        (task := await crashed(NameError("listed"))).cancel()
+        assert await asyncio.gather(task, return_exceptions=True)
+        await asyncio.gather(await crashed(EOFError("never cancelled")), return_exceptions=True)
+
+    errors = sorted(leak.error for leak in found_by(runner(loop), main))
+    assert errors == ["IndexError: kept", "KeyError: 'dropped'", "OSError: gathered"]
+    kept.clear()
+    gc.collect()
+    assert caplog.records == []
+
+
+def test_a_library_may_silence_its_own(tmp_path):
+    library = {"asyncio": asyncio}
+    source = "async def work(): 1 / 0\ndef start(): return asyncio.create_task(work())"
+    exec(compile(source, str(tmp_path / "site-packages" / "library.py"), "exec"), library)
+
+    async def main():
+        task = library["start"]()
+        await turn()
+        task.cancel()
+
+    assert found_by(asyncio.run, main) == []
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_later_failure_in_a_gather(loop, caplog):
+    async def main():
+        with pytest.raises(KeyError):
+            await asyncio.gather(crash(KeyError()), crash(IndexError()), other_crash())
+        read = asyncio.create_task(crash(EOFError()))
+        job = asyncio.get_running_loop().run_in_executor(None, refuse)
+        with pytest.raises(KeyError):
+            await asyncio.gather(await crashed(KeyError()), read, job)
+        await asyncio.wait([job])
+        assert read.exception()
+
+    errors = sorted(leak.error for leak in found_by(runner(loop), main))
+    gc.collect()
+    assert (errors, caplog.records) == (["IndexError", "LookupError", "OSError: other"], [])
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_futures_that_cross_threads(loop):
+    def submit(loop):
+        asyncio.run_coroutine_threadsafe(crash(KeyError()), loop)
+        kept.append(asyncio.run_coroutine_threadsafe(crash(IndexError()), loop))
+        with pytest.raises(ValueError, match="read"):
+            asyncio.run_coroutine_threadsafe(crash(ValueError("read")), loop).result()
+        assert asyncio.run_coroutine_threadsafe(crash(TypeError()), loop).exception()
+
+    async def main():
+        loop = asyncio.get_running_loop()
+        await asyncio.to_thread(submit, loop)
+        await asyncio.wait([loop.run_in_executor(None, refuse)])
+        with pytest.raises(ValueError, match="literal"):
+            await loop.run_in_executor(None, int, "x")
+        with pytest.raises(EOFError):
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(crash(EOFError()), loop))
+
+    kept = []
+    found = {(leak.function.rpartition(".")[2], line_of(leak)) for leak in found_by(runner(loop), main)}
+    assert found == {
+        ("crash", "asyncio.run_coroutine_threadsafe(crash(KeyError()), loop)"),
+        ("crash", "kept.append(asyncio.run_coroutine_threadsafe(crash(IndexError()), loop))"),
+        ("refuse", "await asyncio.wait([loop.run_in_executor(None, refuse)])"),
+    }
+
+
+async def read_one_of_three(start):
+    futures = [start() for _ in range(3)]
+    await asyncio.wait(futures)
+    with pytest.raises(LookupError):
+        await futures.pop()
+    gc.collect()
+
+
+async def relay(awaitable):
+    await awaitable
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        pytest.param(lambda: asyncio.create_task(crash(KeyError())), id="tasks"),
+        pytest.param(lambda: asyncio.create_task(relay(asyncio.create_task(crash(KeyError())))), id="nested tasks"),
+        pytest.param(lambda: asyncio.get_running_loop().run_in_executor(None, refuse), id="jobs"),
+    ],
+)
+def test_the_twins_of_a_retrieved_exception_are_not_lost(start):
+    assert found_by(asyncio.run, lambda: read_one_of_three(start)) == []
+
+
+def test_a_mock_raises_one_object_in_all_the_twins():
+    fetch = mock.AsyncMock(side_effect=KeyError())
+    assert found_by(asyncio.run, lambda: read_one_of_three(lambda: asyncio.create_task(fetch()))) == []
+
+
+def test_what_is_no_twin():
+    async def elsewhere():
+        raise KeyError("another line")
+
+    async def main():
+        assert (await crashed(KeyError())).exception()
+        asyncio.create_task(elsewhere())
+        asyncio.create_task(crash(IndexError("another type")))
+        asyncio.create_task(relay(asyncio.create_task(crash(OSError("passed on")))))
+        asyncio.create_task(crash(EOFError("raised again"))).add_done_callback(lambda task: task.result())
+        await turn()
+
+    errors = sorted(leak.error.partition(": ")[2] for leak in found_by(asyncio.run, main))
+    assert errors == ["'another line'", "another type", "passed on", "raised again"]
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_callback_leads_to_the_line_that_registered_it(loop):
+    async def main():
+        loop = asyncio.get_running_loop()
+        loop.call_soon(refuse)
+        loop.call_later(0.001, refuse)
+        loop.call_at(loop.time(), refuse)
+        loop.call_soon_threadsafe(refuse)
+        task = asyncio.create_task(turn())
+        task.add_done_callback(refuse)
+        await asyncio.wait([task, asyncio.create_task(asyncio.sleep(0.005))])
+
+    calls = [line_of(leak).partition("(")[0] for leak in found_by(runner(loop), main)]
+    names = ("call_at", "call_later", "call_soon", "call_soon_threadsafe")
+    assert sorted(calls) == [*(f"loop.{name}" for name in names), "task.add_done_callback"]
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("kind", ["exception", "task"])
+def test_a_servers_handler_leads_to_the_line_that_registered_it(loop, kind):
+    async def serve(reader, writer):
+        writer.close()
+        await (crash(KeyError()) if kind == "exception" else forever.wait())
+
+    async def main():
+        server = await asyncio.start_server(serve, "127.0.0.1")
+        reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+        await reader.read()
+        writer.close()
+        server.close()
+
+    forever = asyncio.Event()
+    found = [(leak.kind, line_of(leak)) for leak in found_by(runner(loop), main)]
+    assert found == [(kind, 'server = await asyncio.start_server(serve, "127.0.0.1")')]
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_the_patches_do_not_show(loop):
+    class Payload:
+        pass
+
+    async def fails(payload):
+        raise KeyError
+
+    def reads(loop):
+        alive = weakref.ref(payload := Payload())
+        with pytest.raises(KeyError):
+            asyncio.run_coroutine_threadsafe(fails(payload), loop).result()
+        return alive
+
+    async def main():
+        handle = asyncio.get_running_loop().call_soon(int)
+        assert "leakguard/_" not in repr(handle)
+        assert pickle.loads(pickle.dumps(asyncio.Task.cancel)) is asyncio.Task.cancel
+        with pytest.raises(TypeError, match="coroutine was expected"):
+            asyncio.Task(None)
+        return await asyncio.to_thread(reads, asyncio.get_running_loop())
+
+    with leakguard.no_leaks(kinds=["exception"]):
+        alive = runner(loop)(main(), debug=True)
+        gc.collect()
+        assert alive() is None

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import sys
+import threading
 import warnings
 import weakref
 from unittest import mock
@@ -10,11 +11,11 @@ from unittest import mock
 import pytest
 
 import leakguard
-from leakguard._cpython.real import FREE_THREADED
-from leakguard._kinds.unawaited import hooks as coroutines
 
-ON = "--leakguard-kinds=default,unawaited"
-pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:coroutine .* was never awaited"),
+    pytest.mark.leakguard(enabled=False),  # they forget awaits on purpose
+]
 
 
 async def save(payload=None):
@@ -63,13 +64,15 @@ def test_whatever_the_filters_are(project, filters):
         async def test_awaits_it_later():
             await kept.pop()
     """)
-    result = project.run(ON, "-o", "asyncio_default_fixture_loop_scope=function", *filters)
+    result = project.run("-o", "asyncio_default_fixture_loop_scope=function", *filters)
     assert result.blamed == [("test_expects_another_warning", "save"), ("test_forgets", "save")]
     assert result.marked("failure") == (["test_forgets"] if "error" in filters else [])
 
 
-def test_a_late_collection_blames_the_test_that_made_it(project):
+def test_a_late_drop_never_blames_an_innocent_test(project):
     project.tests("""
+        gc.disable()
+
         async def save():
             pass
 
@@ -77,120 +80,163 @@ def test_a_late_collection_blames_the_test_that_made_it(project):
             def check_out(self):
                 self.me, self.saving = self, save()
 
-        def test_young():
+        def test_calls():
             Cart().check_out()
 
-        def test_old():
-            (cart := Cart()).check_out()
-            gc.collect()
-
-        def test_stores():
-            kept.append(save())
-
-        def test_innocent():
-            kept.clear()
-            gc.collect()
-
-        def test_last():
-            Cart().check_out()
-    """)
-    result = project.run(ON)
-    assert len(result.leaks) == 4
-    assert {leak["created_by"]["function"] for leak in result.leaks} == {
-        "test_it.Cart.check_out",
-        "test_it.test_stores",
-    }
-    if not FREE_THREADED:  # whose collector has no young objects to look among
-        assert result.blamed == [(f"test_{name}", "save") for name in ("last", "old", "stores", "young")]
-        assert "test_innocent" not in result.marked("error")
-
-
-@pytest.mark.skipif(FREE_THREADED, reason="its collector has no young objects to look among")
-@pytest.mark.parametrize("off", ["gc.disable()", "gc.set_threshold(0)"])
-def test_with_the_collector_off_each_test_is_not_charged_for_all_before_it(project, off):
-    project.tests(f"""
-        {off}
-        finalised = []
-
-        class Cycle:
-            def __del__(self):
-                finalised.append(True)
-
-        async def save():
-            pass
-
-        def test_fills_the_heap():
-            kept.append([[] for _ in range(50_000)])
-            cycle = Cycle()
-            cycle.itself = cycle
-
-        def test_forgets():
-            assert len(gc.get_objects(0)) < 20_000 and not finalised
-            cycle = [save(), [[] for _ in range(50_000)]]
-            cycle.append(cycle)
-
-        def test_freezes():
-            gc.freeze()
-            kept.append([[] for _ in range(50_000)])
-
-        def test_that_it_is_still_frozen():
-            assert gc.get_freeze_count() > 50_000
-    """)
-    result = project.run(ON)
-    assert (result.marked("failure"), result.blamed) == ([], [("test_forgets", "save")])
-
-
-@pytest.mark.skipif(FREE_THREADED, reason="its collector has no young objects to look among")
-def test_a_busy_test_is_looked_at_less_and_blamed_as_well(project):
-    project.tests("""
-        import sys
-        from leakguard._kinds.unawaited import hooks as coroutines
-
-        async def save():
-            pass
-
-        def churn():
-            for _ in range(sys.getallocatedblocks() // 5000):
-                lists = [[] for _ in range(10_000)]
-
-        def in_a_cycle():
+        def test_tangles():
             cycle = [save()]
             cycle.append(cycle)
-            return cycle
-
-        def test_stores_early():
-            kept.append(save())
-
-        def test_collects():
-            churn()
-            looks, unstarted = [], coroutines.unstarted
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(coroutines, "unstarted", lambda **how: looks.append(how) or unstarted(**how))
-                cycle = in_a_cycle()
-                churn()
-            assert not looks
-            del cycle
-            gc.collect()
-
-        def test_leaves_garbage():
-            churn()
-            cycle = in_a_cycle()
-            churn()
 
         def test_stores():
-            churn()
             kept.append(save())
-            churn()
 
         def test_innocent():
-            churn()
             kept.clear()
             gc.collect()
+
+        @pytest.mark.leakguard(enabled=False)
+        def test_is_not_watched():
+            Cart().check_out()
+
+        def test_last():
+            cycle = [save()]
+            cycle.append(cycle)
     """)
-    result = project.run(ON)
+    result = project.run()
+    found = {((leak["test"] or "").partition("::")[2], leak["created_by"]["function"]) for leak in result.leaks}
+    tests = [(name, f"test_it.{name}") for name in ("test_tangles", "test_stores", "test_last")]
+    assert (found, len(result.leaks)) == ({("", "test_it.Cart.check_out"), *tests}, 4)
+    assert "test_innocent" not in result.marked("error")
+
+
+def test_a_clean_suite_is_not_collected_after_each_test(project):
+    project.tests("""
+        async def save():
+            pass
+
+        import leakguard
+
+        gc.disable()
+        gc.callbacks.append(lambda phase, info: collections.append(phase))
+        collections = []
+
+        @pytest.mark.parametrize("number", range(3))
+        async def test_keeps_one_for_the_next(number):
+            kept.append(save())
+            with leakguard.no_leaks():
+                pass
+
+        async def test_awaits_them():
+            await asyncio.gather(*kept)
+            assert collections == []
+    """)
+    assert project.run().status == 0
+
+
+def test_what_is_not_the_codes_fault(project):
+    project.tests("""
+        import warnings
+        from unittest import mock
+
+        async def save():
+            pass
+
+        async def logged(*jobs):
+            await asyncio.gather(*jobs)
+
+        async def after_a_wait(job):
+            await asyncio.Event().wait()
+            await job
+
+        async def crash_before(job):
+            raise KeyError
+
+        class Store:
+            async def save(self):
+                pass
+
+        async def test_given_to_mocks():
+            mock.Mock()(save(), key=[save()])
+            mock.create_autospec(logged)(save()).close()
+            mock.Mock(return_value=save())
+            mock.Mock().return_value = save()
+
+        async def test_mocks_without_a_spec():
+            mock.AsyncMock().release()
+            store = mock.Mock(spec=Store)
+            store.other = mock.AsyncMock()
+            store.other()
+
+        async def test_mocks_with_a_spec():
+            mock.Mock(spec=Store).save()
+            mock.create_autospec(Store)().save()
+
+        async def test_cancelled_at_once():
+            job = save()
+            async def closure():
+                await job
+            for wrapper in (logged(save(), logged(save())), closure()):
+                asyncio.create_task(wrapper).cancel()
+            await asyncio.sleep(0)
+
+        async def test_leaked():
+            kept.append(asyncio.create_task(after_a_wait(save())))
+
+        async def test_collected():
+            asyncio.create_task(after_a_wait(save()))
+            await asyncio.sleep(0)
+            gc.collect()
+
+        async def test_crashed():
+            asyncio.create_task(crash_before(save()))
+            await asyncio.sleep(0)
+
+        def test_never_started():
+            loop = asyncio.new_event_loop()
+            loop.create_task(save())
+            loop.close()
+
+        def test_pops_it(recwarn):
+            save()
+            recwarn.pop(RuntimeWarning)
+
+        def test_counts_it(recwarn):
+            save()
+            assert len(recwarn) == 1
+
+        def test_takes_another(recwarn):
+            warnings.warn("old", DeprecationWarning)
+            save()
+            recwarn.pop(DeprecationWarning)
+    """)
+    result = project.run()
     assert result.marked("failure") == []
-    names = ("collects", "leaves_garbage", "stores", "stores_early")
-    assert result.blamed == [(f"test_{name}", "save") for name in names]
+    assert sorted((leak["test"].partition("::test_")[2], leak["kind"]) for leak in result.leaks) == [
+        ("collected", "task"),
+        ("crashed", "exception"),
+        ("leaked", "task"),
+        *[("mocks_with_a_spec", "unawaited")] * 2,
+        ("never_started", "task"),
+        ("takes_another", "unawaited"),
+    ]
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+def test_an_async_function_that_is_used_as_a_plain_one(loop):
+    async def main():
+        await asyncio.to_thread(save)
+        asyncio.get_running_loop().call_soon(save)
+        await asyncio.sleep(0)
+        (thread := threading.Thread(target=save)).start()
+        thread.join()
+
+    with find() as leaks:
+        pytest.importorskip(loop).run(main())
+    assert sorted(map(line_of, leaks)) == [
+        "(thread := threading.Thread(target=save)).start()",
+        "asyncio.get_running_loop().call_soon(save)",
+        "await asyncio.to_thread(save)",
+    ]
 
 
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
@@ -208,14 +254,14 @@ def test_the_line_that_forgot(loop, debug):
         assert save()
         relay()
         stores()
-        mock.AsyncMock()()
-        stored = mock.AsyncMock()()  # noqa: F841
+        mock.AsyncMock(save)()
+        stored = mock.AsyncMock(save)()  # noqa: F841
         asyncio.sleep(1)
 
     with find() as leaks:
         pytest.importorskip(loop).run(main(), debug=debug)
-    lines = ["save()", "assert save()", "relay()", "result = save()", "mock.AsyncMock()()", "asyncio.sleep(1)"]
-    assert [line_of(leak) for leak in leaks] == [*lines, "stored = mock.AsyncMock()()  # noqa: F841"]
+    lines = ["save()", "assert save()", "relay()", "result = save()", "mock.AsyncMock(save)()", "asyncio.sleep(1)"]
+    assert [line_of(leak) for leak in leaks] == [*lines, "stored = mock.AsyncMock(save)()  # noqa: F841"]
     assert (leaks[0].function, leaks[-2].function) == (f"{__name__}.save", "asyncio.tasks.sleep")
 
 
@@ -261,7 +307,7 @@ def test_collections_in_the_middle_of_making_and_dropping_coroutines(project):
             for _ in range(20):
                 save()
     """)
-    assert project.run(ON, "-W", "ignore", env={"PYTHONMALLOC": "debug"}).blamed == [("test_it", "save")] * 20
+    assert project.run("-W", "ignore", env={"PYTHONMALLOC": "debug"}).blamed == [("test_it", "save")] * 20
 
 
 def test_nothing_is_kept_alive():
@@ -277,37 +323,17 @@ def test_nothing_is_kept_alive():
     assert len(leaks) == 1
 
 
-def test_a_block_answers_for_its_own_also_in_a_cycle():
-    def tangle():
-        cycle = [save()]
-        cycle.append(cycle)
-
-    older = save()
-    tangle()
+def test_a_block_is_not_blamed_for_older_garbage():
+    gc.collect()
+    cycle = [save()]
+    cycle.append(cycle)
     with find() as leaks:
-        del older
+        del cycle
         gc.collect()
-        tangle()
-    assert [line_of(leak) for leak in leaks] == ["cycle = [save()]"]
+    assert leaks == []
 
 
-@pytest.mark.skipif(FREE_THREADED, reason="its collector has no young objects to look among")
-def test_each_block_looks_afresh_at_what_is_older():
-    async def main():
-        older = [save()]
-        with find():
-            pass
-        with find() as leaks:
-            older.clear()
-        return list(leaks)
-
-    with leakguard.find_leaks(kinds=["task"]):
-        gc.collect()
-        assert asyncio.run(main(), debug=True) == []  # in debug mode, it has an origin like the block's own
-
-
-@pytest.mark.skipif(FREE_THREADED, reason="its collector has no young objects to look among")
-def test_a_look_stops_at_the_bookmark_and_asks_no_object_anything():
+def test_a_mocks_arguments_are_asked_nothing():
     class Touchy(type):
         def __eq__(cls, other):
             raise AssertionError("compared")
@@ -316,8 +342,6 @@ def test_a_look_stops_at_the_bookmark_and_asks_no_object_anything():
         __class__ = property(lambda self: pytest.fail("unwrapped"))
         __eq__ = Touchy.__eq__
 
-    gc.collect()  # so that none falls among these few
-    before, coroutine, after, proxy = [], save(), [], Proxy()  # noqa: F841
-    found = [coroutines.any_newer_than(bookmark) for bookmark in (before, after, None)]
-    coroutine.close()
-    assert found == [True, False, True]
+    with find() as leaks:
+        mock.Mock()([Proxy()])
+    assert leaks == []

@@ -1,38 +1,42 @@
 """Coroutines that were dropped without ever running.
 
-No hook sees a coroutine made. One that is dropped at once is blamed on whoever is running. One that lives on is noted
-among the collector's youngest objects, whenever the blame changes hands and before each collection. Without the GIL
-there are no such objects, so what a collection finds is blamed on the blocks around it and on no test.
-
-In a busy test those looks soon add up to more than the whole heap. From then on they are deferred: one look at all
-objects, when the blame next changes hands, finds the same coroutines.
+No hook sees a coroutine made, but Python notes the line in its `cr_origin`. A drop is blamed on the test whose function
+has that line, or else on whoever is running. A garbage collection comes at any time, so what it finds is never blamed
+on whoever is running.
 """
 
+import functools
 import gc
-import sys
-from collections.abc import Callable
-from types import FrameType
-from typing import Any
+import os
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 from leakguard._core import findings
 from leakguard._core.kind import Details, Kind
 from leakguard._core.ledger import Origin, Owner, Owners, Watch
-from leakguard._core.origins import BLOCKS, with_blocks
 from leakguard._core.session import Session
 from leakguard._cpython import names
 from leakguard._cpython.places import USER, Place, role_of
-from leakguard._cpython.real import FREE_THREADED, get_ident, getframe, running_loop
-from leakguard._kinds.unawaited import hooks
+from leakguard._cpython.real import get_ident, getframe, running_loop
+from leakguard._cpython.tasks import current_task
+from leakguard._kinds._registrations import Registrations
+from leakguard._kinds.unawaited import hooks, makers
 
-_SLACK = 4096  # notes that gather before the stale ones are dropped
-_SMALL_HEAP = 100_000  # objects
-_COST_OF_A_NOTE = 15  # in objects looked at
-# A coroutine's `cr_origin`, whose id stands for it; who answers for it; and for a mock's, the lines that called.
-_Note = tuple[object, Owners, tuple[Place, ...]]
+_OLDEST = 2  # the generation of a full collection
 
 
 def kinds(session: Session) -> list[Kind]:
     return [Unawaited(session)]
+
+
+class _Note(NamedTuple):
+    """What a hook learned of one coroutine. With no owners, its drop is excused."""
+
+    made_at: object  # each coroutine has a `cr_origin` of its own, so this and `code` tell it from a later one
+    code: CodeType
+    owners: Owners = ()
+    lines: tuple[Place, ...] = ()
 
 
 class Unawaited(Kind):
@@ -40,159 +44,163 @@ class Unawaited(Kind):
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self._is_wanted = False
-
-    def install(self) -> None:
-        self._notes: dict[int, _Note] = {}
-        self._limit = _SLACK
-        self._bookmark: object = None  # the young objects that are older than it have been looked at
-        self._looked_at, self._heap = 0, _SMALL_HEAP  # numbers of objects; the first since the blame changed hands
-        self._is_deferring = False
-        self._is_between_tests = False
+        self._is_on = False
+        self._notes: dict[int, _Note] = {}  # by id: weak references are cleared before a coroutine is finalised
+        self._tests: dict[tuple[str, str | None], Owner | None] = {}  # by file and function; None if that ran again
         self._tracked: int | None = None  # the thread in which we turned tracking on
         self._collecting: int | None = None  # the thread that is collecting garbage
-        self._unowned: list[tuple[Origin, Details]] = []
-        patches = self.session.patches
-        hooks.hook_drops(patches, self._dropped)
-        hooks.hook_mocks(patches, self._note_mock)
-        self.session.loops.each_class(lambda cls: hooks.track_in_loops(patches, cls, lambda: self._is_on))
+        self._collected: list[hooks.Report] = []
+        self._has_collected_a_task = False
+        self._may_hold_excused = False  # the garbage may be that of a test that failed or is not checked
+        self._searched: dict[Watch, int] = {}  # how many of each watch's findings
 
-    @property
-    def _is_on(self) -> bool:
-        return self._is_wanted and self.session.patches.active
+    def install(self) -> None:
+        patches = self.session.patches
+        self._registrations = Registrations.shared(self.session)
+        hooks.hook_drops(patches, self._dropped)
+        hooks.hook_mocks(patches, self._excuse, self._made_by_mock)
+        hooks.hook_job_results(patches, self._made_by_job)
+        hooks.hook_early_cancels(patches, self._excuse)
+        self.session.loops.each_class(lambda cls: hooks.hook_logged_tasks(patches, cls, self._task_logged))
+        self.session.loops.each_class(lambda cls: hooks.track_in_loops(patches, cls, lambda: self._is_on))
 
     def opened(self, watch: Watch) -> None:
         if self.name not in watch.kinds:
             return
-        if not self._is_wanted:
-            self._is_wanted = True
+        if not self._is_on:
+            self._is_on = True
             gc.callbacks.append(self._around_collection)
         if self._tracked is None and hooks.track():
             self._tracked = get_ident()
-        self._catch_up(with_blocks(self.session.origins.ambient))
-        if FREE_THREADED and not watch.whole_run:
-            gc.collect()
 
     def closed(self, watch: Watch) -> None:
-        if not self._is_wanted or self.session.wanting(self.name):
+        self._searched.pop(watch, None)
+        if not self._is_on or self.session.wanting(self.name):
             return
-        self._is_wanted = False
-        self._notes, self._bookmark, self._is_deferring = {}, None, False
+        self._is_on, self._notes, self._collecting = False, {}, None
         if self._around_collection in gc.callbacks:
             gc.callbacks.remove(self._around_collection)
         if self._tracked == get_ident():
             hooks.untrack()
         self._tracked = None
 
-    def _around_collection(self, phase: str, info: object) -> None:
-        self._collecting = get_ident() if phase == "start" else None
-        if phase == "start" and self._is_on and not (self._is_deferring or FREE_THREADED):
-            with self.session.contain:
-                self._looked_at += gc.get_count()[0]
-                self._note(self.session.origins.answering(), young=True)
-                # A block shares its time with other tasks, so only frequent looks tell its coroutines from theirs.
-                if self._looked_at > self._heap and not self.session.origins.blocks_open:
-                    self._consider_deferring()
+    def after_test(self, test: Owner) -> None:
+        key = _key_of(test)
+        self._tests[key] = None if key in self._tests and test.enabled else test
+        if test.failed or test.allow or not test.enabled:
+            self._may_hold_excused = True
 
-    def _consider_deferring(self) -> None:
-        self._heap = max(sys.getallocatedblocks(), _SMALL_HEAP)
-        if self._looked_at > self._heap:
-            self._note((), young=False)  # any that still lack a note are older than the watch
-            self._is_deferring = True
+    def settle(self, is_due: Callable[[Owner], bool], loop: object, when: str) -> None:
+        """Excuse what the tasks that have just been reported hold."""
+        reported: set[int] = set()
+        for watch in self.session.watches if self._is_on else ():
+            if len(watch.findings) > (searched := self._searched.get(watch, 0)):
+                reported.update(finding.serial for finding in watch.findings[searched:])
+                self._searched[watch] = len(watch.findings)
+        if reported:
+            origins = (each for each in self.session.origins.tasks.since(min(reported) - 1) if each.serial in reported)
+            self._excuse([part for each in origins if (task := each()) is not None for part in hooks.parts_of(task)])
 
-    def switching(self, owners: Owners) -> None:
-        if not self._is_wanted:
+    def conclude(self, nobody: Owner) -> None:
+        if self.name not in nobody.watch.kinds:
             return
-        is_between_tests, self._is_between_tests = self._is_between_tests, False
-        if self._is_deferring or not is_between_tests:  # between tests, only pytest has run since the last look
-            self._catch_up(owners)
+        if not hooks.is_hooked():
+            self.session.patches.blind("unawaited coroutines, since the hook on Python's warning is dead")
+        gc.collect()  # for those in reference cycles
 
-    def _catch_up(self, owners: Owners) -> None:
-        self._note(owners, young=not self._is_deferring, promote=hooks.young_are_piling_up())
-        self._looked_at, self._is_deferring = 0, False
+    # What the hooks learn before a drop.
 
-    def _note(self, owners: Owners, *, young: bool, promote: bool = False) -> None:
-        if len(notes := self._notes) > self._limit:
-            self._notes = notes = hooks.in_use(notes)
-            self._limit = 2 * len(notes) + _SLACK
-        bookmark: list[object] = []
-        if not FREE_THREADED and (promote or not young or hooks.any_newer_than(self._bookmark)):
-            for made_at in filter(None, hooks.unstarted(young=young, promote=promote)):
-                notes.setdefault(id(made_at), (made_at, owners, ()))
-                self._looked_at += _COST_OF_A_NOTE
-        self._bookmark = bookmark  # last, so that another thread does not skip what this one has yet to note
+    def _excuse(self, values: Iterable[object]) -> None:
+        for coroutine in hooks.unstarted_among(values) if self._is_on else ():
+            self._notes[id(coroutine)] = _Note(coroutine.cr_origin, coroutine.cr_code)
 
-    def _note_mock(self, made_at: object) -> None:
+    def _task_logged(self, parts: Iterable[object]) -> None:
+        self._excuse(parts)
+        if self._collecting == get_ident():
+            self._has_collected_a_task = True
+
+    def _made_by_mock(self, coroutine: Any) -> None:
+        """Its `cr_origin` names only a line of `unittest.mock`."""
+        self._note(coroutine, self._lines_from(getframe(1)))
+
+    def _made_by_job(self, coroutine: Any) -> None:
+        """Its thread notes no `cr_origin`, and the line to change is the one that submitted the job."""
+        if (job := self.session.origins.of_this_thread()) is not None:
+            self._note(coroutine, job.lines)
+
+    def _note(self, coroutine: Any, lines: tuple[Place, ...]) -> None:
         if self._is_on:
-            self._notes[id(made_at)] = made_at, self.session.origins.answering(), self._lines_from(getframe(1))
+            owners = self.session.origins.answering()
+            self._notes[id(coroutine)] = _Note(coroutine.cr_origin, coroutine.cr_code, owners, lines)
+
+    # Drops.
+
+    def _around_collection(self, phase: str, info: dict[str, int]) -> None:
+        """A collection finalises a task and the coroutines in its variables in any order, so report only at its end."""
+        self._collecting = get_ident() if phase == "start" else None
+        if phase == "start":
+            self._has_collected_a_task = False
+            return
+        if info["generation"] == _OLDEST:
+            self._may_hold_excused = False
+        if self._collected:
+            reports, self._collected = self._collected, []
+            with self.session.contain:
+                for report in () if self._has_collected_a_task else reports:
+                    report()
+
+    def _dropped(self, coroutine: Any, frame: FrameType | None) -> hooks.Report | None:
+        if not self._is_on or hooks.is_from_mock_without_spec(coroutine):
+            return None
+        origin = Origin.without_site(self, ())
+        origin.owners, origin.lines = self._blame(coroutine, frame)
+        if not origin.owners:
+            return None
+        report = functools.partial(findings.report, self.name, origin, Details(names.of_coroutine(coroutine)))
+        return lambda: self._collected.append(report) if self._collecting == get_ident() else report()
+
+    def _blame(self, coroutine: Any, frame: FrameType | None) -> tuple[Owners, tuple[Place, ...]]:
+        made_at, note = coroutine.cr_origin, self._notes.pop(id(coroutine), None)
+        if note is not None and note.made_at is made_at and note.code is coroutine.cr_code:
+            return note.owners, note.lines
+        is_collected = self._collecting == get_ident()
+        if not is_collected and frame is not None and role_of(frame) == USER and hooks.is_discarding(frame):
+            return self.session.origins.answering(), self._lines_from(frame)
+        if (test := made_at and self._test_with(made_at[0][0], made_at[0][2])) and (is_collected or test.ended):
+            return (test,) if test.enabled else (), makers.led_by((), *made_at[0])
+        if is_collected:
+            if self._may_hold_excused or not self.session.origins.ambient:
+                return (), ()
+            runs = [watch for watch in self.session.watches if watch.whole_run]
+            return tuple(map(Owner, runs[-1:])), makers.led_by((), *made_at[0]) if made_at else ()  # blamed on no test
+        owners = self.session.origins.answering()
+        if made_at is None and hooks.is_tracking():  # it is from another thread, or older than any block
+            owners = tuple(owner for owner in owners if owner.watch.whole_run)
+        lines = self._lines_from(frame)
+        return owners, (makers.led_by(lines, *made_at[0]) if made_at else lines) or self._lines_of_starter(frame)
+
+    def _test_with(self, file: str, function: str) -> Owner | None:
+        """The running test if it has this function, or else the one test that had."""
+        key = os.path.basename(file), function
+        running = (owner.lead for owner in self.session.origins.ambient if _key_of(owner.lead) == key)
+        return next(running, None) or self._tests.get(key)
 
     def _lines_from(self, frame: FrameType | None) -> tuple[Place, ...]:
         origin, loop = Origin(self), running_loop()
         self.session.origins.sites.note(origin, frame, loop, loop is not None)
         return origin.lines
 
-    def after_test(self, test: Owner) -> None:
-        self._is_between_tests = True
-        if self._notes:
-            self._collect_for(lambda owner: owner.lead is test)
-
-    def settle(self, is_due: Callable[[Owner], bool], loop: object, when: str) -> None:
-        if loop is None and self._is_on:
-            self._collect_for(is_due)
-            if FREE_THREADED and any(map(is_due, BLOCKS.get())):
-                gc.collect()
-
-    def _collect_for(self, is_due: Callable[[Owner], bool]) -> None:
-        """One that has yet to start may be garbage in a cycle."""
-
-        def any_due() -> bool:
-            owners = {owner for note in self._notes.copy().values() for owner in note[1]}
-            return any(self.name in owner.watch.kinds and is_due(owner) for owner in owners)
-
-        self._notes = hooks.in_use(self._notes)
-        if not FREE_THREADED and any_due():  # a look at all objects is quicker, and runs nobody's finaliser
-            unstarted = {*map(id, hooks.unstarted(young=False))}
-            self._notes = {key: note for key, note in self._notes.copy().items() if key in unstarted}
-        if any_due():
-            gc.collect()
-
-    def conclude(self, nobody: Owner) -> None:
-        if self.name in nobody.watch.kinds and not hooks.is_hooked():
-            self.session.patches.blind("unawaited coroutines, since the hook on Python's warning is dead")
-        if FREE_THREADED and self.name in nobody.watch.kinds:
-            gc.collect()
-            while self._unowned:
-                origin, details = self._unowned.pop()
-                origin.owners = (nobody,)
-                findings.report(self.name, origin, details)
-
-    def _dropped(self, coroutine: Any, frame: FrameType | None) -> None:
-        made_at, origins = coroutine.cr_origin, self.session.origins
-        note = self._notes.pop(id(made_at), None)
-        if not self._is_on or (made_at is None and hooks.is_tracking()):  # then it is older than the watch
-            return
-        is_collected = self._collecting == get_ident()
-        is_discarded = not is_collected and frame and role_of(frame) == USER and hooks.is_discarding(frame)
-        if is_discarded or (note is None and not is_collected):
-            owners, lines = origins.answering(), self._lines_from(frame)
-        elif note is not None:
-            _, owners, lines = note
-        elif self._is_deferring and made_at:
-            owners, lines = origins.answering(), ()
-        else:  # with the GIL, it would have a note if it were newer than the watch
-            owners, lines = BLOCKS.get() if FREE_THREADED else (), ()
-        origin, details = Origin.without_site(self, owners), Details(names.of_coroutine(coroutine))
-        origin.lines = _led_by(lines, *made_at[0]) if made_at and not is_discarded else lines
-        findings.report(self.name, origin, details)
-        is_unowned = FREE_THREADED and is_collected and note is None
-        if is_unowned and any(watch.whole_run for watch in self.session.wanting(self.name)):
-            self._unowned.append((origin, details))
+    def _lines_of_starter(self, frame: FrameType | None) -> tuple[Place, ...]:
+        """For an async function that was used as a thread's target or as a callback."""
+        origins, loop = self.session.origins, running_loop()
+        if loop is None:
+            starter = origins.of_this_thread()
+        elif (task := current_task(loop)) is None:
+            starter = self._registrations.running(frame)
+        else:
+            starter = origins.tasks.of(task)
+        return () if starter is None else starter.lines
 
 
-def _led_by(lines: tuple[Place, ...], file: str, line: int, name: str) -> tuple[Place, ...]:
-    """Begin the lines at the call that made the coroutine, unless the standard library made it."""
-    for index, place in enumerate(lines):
-        if (place.code.co_filename, place.code.co_name) == (file, name):
-            return (hooks.at_line(place.code, line, place.module), *lines[index + 1 :])
-    place = hooks.place_of(file, line, name)
-    return (place, *lines) if place.role == USER else lines
+def _key_of(test: Owner) -> tuple[str, str | None]:
+    return (test.test_file or "").rpartition("/")[2], test.function

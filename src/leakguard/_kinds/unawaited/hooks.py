@@ -1,37 +1,41 @@
-"""Sees coroutines dropped before their first step, and finds those that have yet to take it."""
+"""Sees coroutines dropped before their first step, and the calls after which such a drop is not the code's fault."""
 
+import concurrent.futures
 import functools
 import gc
-import itertools
 import linecache
 import opcode
-import operator
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import CodeType, CoroutineType, FrameType, FunctionType
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from types import CellType, CoroutineType, FrameType
+from typing import Any
 
-from leakguard._cpython import names
+from leakguard._cpython import futures, names
 from leakguard._cpython.expectations import Expectations
 from leakguard._cpython.patches import Function, Patches
 from leakguard._cpython.peek import peek
-from leakguard._cpython.places import Place
+from leakguard._cpython.places import variables
 from leakguard._cpython.real import getframe
+from leakguard._cpython.tasks import is_task
 
-Note = TypeVar("Note", bound=tuple[object, ...])
-_DEPTH = 1  # each further frame of origin would cost every coroutine more than all our notes on a task
-_MOST_YOUNG = 10_000
-_FROZEN_BY_PYTHON = 1000  # at most; Python 3.12 keeps its immortal objects there. The program's own must stay frozen.
-_probed: list[bool] = []
+Report = Callable[[], None]
+_DEPTH = 1  # of `cr_origin`. Each further frame would slow the making of every coroutine.
 _POP_TOP = opcode.opmap["POP_TOP"]
+_MOCK_MODULES = ("unittest.mock", "mock.mock")
+# By id, since hashing a class can run its metaclass's code.
+_COLLECTIONS = frozenset(map(id, (tuple, list, set, frozenset, dict)))
+_HOLDERS = _COLLECTIONS | {*map(id, (CoroutineType, CellType, FrameType, functools.partial))}
+_LARGEST = 10_000  # of the collections that are searched for coroutines
+_DEEPEST = 8
+_probed: list[bool] = []
 
 
-def hook_drops(patches: Patches, dropped: Callable[[Any, FrameType | None], None]) -> None:
-    """Call `dropped` with the coroutine and the frame that is running, just before Python warns of it.
+def hook_drops(patches: Patches, dropped: Callable[[Any, FrameType | None], Report | None]) -> None:
+    """Call `dropped` with the coroutine and the running frame, just before Python warns of it.
 
-    A test that expects that warning has dropped it on purpose.
+    What that returns is called in turn, unless the test expects the warning.
     """
     expectations = Expectations(patches)
 
@@ -43,9 +47,9 @@ def hook_drops(patches: Patches, dropped: Callable[[Any, FrameType | None], None
                 return
             message = _message(coroutine)
             with patches:
-                if patches.active and not expectations.include(RuntimeWarning, message):
-                    dropped(coroutine, getframe().f_back)
-            # The original cannot be called: it would put its warning down to this frame, which filters match on.
+                if patches.active and (report := dropped(coroutine, getframe().f_back)) is not None:
+                    expectations.unless_expected(RuntimeWarning, message, report)
+            # The original cannot be called: it would attribute its warning to this frame, which filters match on.
             warnings.warn(message, RuntimeWarning, stacklevel=2, source=coroutine)
 
         return warn_unawaited
@@ -57,20 +61,10 @@ async def _probe() -> None: ...
 
 
 def is_hooked() -> bool:
-    """Drop a coroutine, and see whether the hook hears of it."""
+    """Drop a coroutine, and see whether the hook is called."""
     _probed.clear()
     _probe()  # type: ignore[unused-coroutine]
     return bool(_probed)
-
-
-def hook_mocks(patches: Patches, made: Callable[[Any], None]) -> None:
-    """Call `made` with the `cr_origin` of each `AsyncMock`'s coroutine, which names only a line of `unittest.mock`."""
-
-    def called(result: object, args: object, kwargs: object) -> None:
-        if type(result) is CoroutineType and result.cr_origin:
-            made(result.cr_origin)
-
-    patches.when_imported("unittest.mock", "mocks", lambda mock: patches.after(mock.AsyncMock, "_mock_call", called))
 
 
 def _message(coroutine: Any) -> str:
@@ -81,6 +75,116 @@ def _message(coroutine: Any) -> str:
     entries = [(file, line, name, linecache.getline(file, line)) for file, line, name in reversed(origin)]
     calls = "".join(traceback.format_list(entries)).rstrip("\n")
     return f"{message}\nCoroutine created at (most recent call last)\n{calls}"
+
+
+def hook_mocks(patches: Patches, given: Callable[[Iterable[object]], None], made: Callable[[Any], None]) -> None:
+    """`given` hears of the values that a mock is given, and `made` of each coroutine from a mock that has a spec."""
+
+    def called(result: object, args: tuple[Any, ...], kwargs: dict[str, object]) -> None:
+        given((*args[1:], *kwargs.values()))
+
+    def returned(result: object, args: tuple[Any, ...], kwargs: object) -> None:
+        if type(result) is CoroutineType and _has_spec(args[0]):
+            made(result)
+
+    def apply(mock: Any) -> None:
+        patches.after(mock.CallableMixin, "_increment_mock_call", called)
+        patches.after(mock.CallableMixin, "__init__", called)  # `Mock(return_value=coroutine)`
+        patches.after(mock, "_check_and_set_parent", called)  # `mock.return_value = coroutine`
+        patches.after(mock.AsyncMock, "_mock_call", returned)
+
+    for module in _MOCK_MODULES:
+        patches.when_imported(module, "mocks", apply)
+
+
+def is_from_mock_without_spec(coroutine: Any) -> bool:
+    """Every method of such a mock is asynchronous, whatever the real one is."""
+    if coroutine.cr_code.co_qualname != "AsyncMockMixin._execute_mock_call":
+        return False
+    frame = names.frame_of(coroutine)
+    return frame is None or not _has_spec(variables(frame).get("self"))
+
+
+def _has_spec(mock: object) -> bool:
+    """Its own, or its parent's, which says that this method is asynchronous."""
+    asynchronous = names.stored(names.stored(mock, "_mock_new_parent"), "_spec_asyncs") or ()
+    return names.stored(mock, "_mock_methods") is not None or names.stored(mock, "_mock_new_name") in asynchronous
+
+
+def hook_job_results(patches: Patches, made: Callable[[Any], None]) -> None:
+    """Call `made`, in the worker's thread, with each coroutine that an executor's job returns."""
+
+    def make(original: Function) -> Function:
+        def set_result(future: object, result: object) -> object:
+            __tracebackhide__ = True
+            if type(result) is CoroutineType and patches.active:
+                with patches:
+                    made(result)
+            return original(future, result)
+
+        return set_result
+
+    patches.wrap(concurrent.futures.Future, "set_result", make)
+
+
+def hook_early_cancels(patches: Patches, cancelled: Callable[[Iterable[object]], None]) -> None:
+    """Call `cancelled` with the coroutine of each task that is cancelled before its first step."""
+
+    def make(original: Function) -> Function:
+        def cancel(task: Any, /, *args: object, **kwargs: object) -> object:
+            __tracebackhide__ = True
+            if task._fut_waiter is None and patches.active:
+                with patches:
+                    if type(coroutine := task._coro) is CoroutineType and not (task.done() or _has_begun(coroutine)):
+                        cancelled([coroutine])
+            return original(task, *args, **kwargs)
+
+        return cancel
+
+    futures.wrap_tasks(patches, "cancel", make)
+
+
+def hook_logged_tasks(patches: Patches, cls: type, logged: Callable[[Iterable[object]], None]) -> None:
+    """Call `logged` with the coroutine and traceback of each task that a loop of this class complains of."""
+
+    def make(original: Function) -> Function:
+        def call_exception_handler(loop: object, context: Any) -> object:
+            __tracebackhide__ = True
+            with patches:
+                task = context.get("task", context.get("future")) if type(context) is dict else None
+                if patches.active and is_task(task):
+                    logged(parts_of(task))
+            return original(loop, context)
+
+        return call_exception_handler
+
+    patches.wrap(cls, "call_exception_handler", make)
+
+
+def parts_of(task: Any) -> list[object]:
+    """What holds its variables: its coroutine, or once it has failed, the frames of its traceback."""
+    parts: list[object] = [task._coro]
+    if (error := task._exception) is not None:
+        parts += (frame for frame, _ in traceback.walk_tb(vars(BaseException)["__traceback__"].__get__(error)))
+    return parts
+
+
+def _has_begun(coroutine: Any) -> bool:
+    return bool(coroutine.cr_suspended or coroutine.cr_running)
+
+
+def unstarted_among(values: Iterable[object]) -> Iterator[Any]:
+    """The coroutines that have yet to begin, also inside collections, closures and other coroutines' variables."""
+    seen: set[int] = set()
+    for _ in range(_DEEPEST):
+        holders = {id(value): value for value in values if id(type(value)) in _HOLDERS and id(value) not in seen}
+        if not holders:
+            break
+        seen.update(holders)
+        searched: list[Any] = [*holders.values()]
+        yield from (each for each in searched if type(each) is CoroutineType and not _has_begun(each))
+        small = [each for each in searched if id(type(each)) not in _COLLECTIONS or len(each) <= _LARGEST]
+        values = peek(gc.get_referents, *small)
 
 
 def is_tracking() -> bool:
@@ -121,78 +225,3 @@ def track_in_loops(patches: Patches, cls: type, is_wanted: Callable[[], bool]) -
 def is_discarding(frame: FrameType) -> bool:
     """Whether it is at the end of a statement whose value goes unused."""
     return frame.f_code.co_code[frame.f_lasti] == _POP_TOP
-
-
-@functools.lru_cache(maxsize=1024)
-def place_of(file: str, line: int, name: str) -> Place:
-    """For an entry of `cr_origin`, which lacks the module and the class. Only the function itself has those."""
-    found = (
-        (code, str(function.__globals__.get("__name__")))
-        for function in _instances(FunctionType, None)
-        if function.__code__.co_filename == file
-        for code in _nested(function.__code__)
-        if code.co_name == name and any(number == line for _, _, number in code.co_lines())
-    )
-    code, module = next(found, None) or (
-        compile("", file, "exec").replace(co_qualname=name),
-        names.module_of_file(file),
-    )
-    return at_line(code, line, module)
-
-
-def at_line(code: CodeType, line: int, module: str) -> Place:
-    """No instruction has this offset, so reports show the first line of the code."""
-    return Place(code.replace(co_firstlineno=line), -1, module)
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from _nested(constant)
-
-
-def _instances(cls: type, generation: int | None, then: Sequence[Function] = ()) -> list[Any]:
-    everything: list[Any] = []
-    matches = itertools.compress(everything, map(operator.is_, map(type, everything), itertools.repeat(cls)))
-    fill = map(everything.extend, map(gc.get_objects, [generation]))
-    # This is one call, so no other thread runs while we hold every object. One that was growing a tuple would fail.
-    return [*itertools.chain(fill, matches, map(operator.call, [everything.clear, *then]))][1 : -1 - len(then)]
-
-
-def any_newer_than(bookmark: object) -> bool:
-    """Whether a young coroutine was made after that container. The collector lists its young objects in that order."""
-    # Each of these yields one iterator, which is made and dropped inside the last call. `_instances` says why.
-    backwards = map(reversed, map(gc.get_objects, [0]))
-    newer = map(itertools.takewhile, [functools.partial(operator.is_not, bookmark)], backwards)
-    matches = map(map, [operator.is_], map(map, [type], newer), [itertools.repeat(CoroutineType)])
-    return next(map(any, matches))
-
-
-def young_are_piling_up() -> bool:
-    """Whether the program has turned the collector off, and we can promote its young objects in its place."""
-    is_off = not (gc.isenabled() and gc.get_threshold()[0])
-    return is_off and gc.get_count()[0] > _MOST_YOUNG and gc.get_freeze_count() < _FROZEN_BY_PYTHON
-
-
-def unstarted(*, young: bool, promote: bool = False) -> Iterable[Any]:
-    """The `cr_origin` of each that has yet to start: a tuple of its own, or None. It needs the GIL.
-
-    With `young`, only of those made since the last collection. The coroutines themselves are not given, since one may
-    be in its finaliser, and a weak reference that is made there is never cleared.
-    With `promote`, no object is young afterwards. Unlike a collection, that runs nobody's finaliser.
-    """
-    then = (gc.freeze, gc.unfreeze) if promote else ()
-    found: Iterable[Any] = _instances(CoroutineType, 0 if young else None, then)
-    if not found:
-        return ()
-    # A recorded warning keeps its coroutine alive, though that has been dropped.
-    for is_past_start in (operator.attrgetter("cr_suspended"), operator.attrgetter("cr_running"), gc.is_finalized):
-        found = itertools.filterfalse(is_past_start, found)
-    # Python 3.11 can collect while it builds a coroutine. That one has no frame yet, and to read its origin crashes.
-    return map(operator.attrgetter("cr_origin"), peek(list, filter(operator.attrgetter("cr_frame"), found)))
-
-
-def in_use(notes: dict[int, Note]) -> dict[int, Note]:
-    """Those that begin with a `cr_origin` whose coroutine exists, and so holds it too."""
-    return {key: note for key, note in notes.copy().items() if sys.getrefcount(note[0]) > 2}
