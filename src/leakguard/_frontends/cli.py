@@ -1,18 +1,18 @@
 """The `leakguard` command: report, prune, run and ps."""
 
 import argparse
-import contextlib
+import functools
 import os
 import posixpath
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NoReturn, TextIO
 
 from leakguard import _values as values
 from leakguard._exempt.file import DEFAULT_NAME, Exemptions, relative
 from leakguard._exempt.merge import merge
-from leakguard._frontends import outputs
+from leakguard._frontends import launch, outputs
 from leakguard._model import DEFAULT_GRACE, DEFAULT_KINDS, InputError, Options, Record, Rules, Verdict
 from leakguard._report import github, json, markdown, terminal
 from leakguard._report.words import plain
@@ -33,8 +33,8 @@ def _parser() -> _Parser:
     prune = commands.add_parser("prune", help="prune the exemption file from the JSON reports of a sharded run")
     run = commands.add_parser(
         "run",
-        help="run a Python program, and report what it leaves running",
-        usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        help="run a Python program, and report what it leaves running; or monitor it",
+        usage="%(prog)s [options] (SCRIPT | COMMAND | -m MODULE) [ARGS ...]",
         allow_abbrev=False,
     )
     for command, handler in ((report, _report), (prune, _prune), (run, _run)):
@@ -46,16 +46,15 @@ def _parser() -> _Parser:
     report.add_argument("--strict", action="store_true", help="outdated exemptions and incomplete runs fail too")
     report.add_argument("--format", choices=("text", "markdown", "json"), default="text")
     run.add_argument("--json", type=Path, metavar="PATH", help="write the JSON report there")
-    run.add_argument("--grace", default=DEFAULT_GRACE, metavar="SECONDS", help="the longest wait for suspects")
-    run.add_argument("--kinds", default=DEFAULT_KINDS, metavar="LIST", help="default, all, or any kinds by name")
-    run.add_argument(
-        "--blocking", default=Options().blocking, metavar="SECONDS", help="how long a step may hold a loop"
-    )
+    run.add_argument("--grace", metavar="SECONDS", help="the longest wait for suspects")
+    run.add_argument("--kinds", metavar="LIST", help="default, all, or any kinds by name")
+    run.add_argument("--blocking", metavar="SECONDS", help="how long a step may hold a loop")
     run.add_argument("--resources", default=(), metavar="LIST", help="more classes to watch, as module.qualname")
-    run.add_argument("--monitor", action="store_true", help="watch it while it runs, for `leakguard ps`")
+    run.add_argument("--monitor", action="store_true", help="only watch it as it runs, with no verdict at its end")
     run.add_argument("--interval", metavar="SECONDS", help="between the monitor's samples; default: 10")
+    run.add_argument("--window", metavar="SAMPLES", help="over which the monitor judges growth; default: 30")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="the module to run, and its arguments")
-    run.add_argument("script", nargs=argparse.REMAINDER, help="the script to run, and its arguments")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="the file or console script to run, and its arguments")
     ps = commands.add_parser("ps", help="show a monitored process's sites and verdicts, or list such processes")
     ps.set_defaults(handler=_ps)
     ps.add_argument("pid", nargs="?", metavar="PID")
@@ -68,15 +67,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options, unknown = parser.parse_known_args(arguments)
     try:
-        if getattr(options, "json", None):  # first, so that a refused run leaves no earlier report
+        # First, so that a refused run leaves no earlier report.
+        if getattr(options, "json", None) and not options.monitor:
             outputs.claim_json(options.json.absolute(), options.exemptions or Path(DEFAULT_NAME))
         if unknown:
             parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-        status: int = options.handler(options)
+        outcome: int | Callable[[], int] = options.handler(options)
     except InputError as error:
-        _print([f"leakguard: {plain(str(error))}"], sys.stderr)
-        return BAD_INPUT
-    return status
+        return _refuse(error)
+    # A monitored program runs outside the `try`, since even an `InputError` that it raises is its own.
+    return outcome() if callable(outcome) else outcome
+
+
+def _refuse(error: InputError) -> int:
+    _print([f"leakguard: {plain(str(error))}"], sys.stderr)
+    return BAD_INPUT
 
 
 def _merged(reports: list[Path]) -> Record:
@@ -104,23 +109,39 @@ def _prune(options: argparse.Namespace) -> int:
     return int(verdict.failed)
 
 
-def _run(options: argparse.Namespace) -> int:
-    from leakguard._frontends.program import Program
-
+def _run(options: argparse.Namespace) -> int | Callable[[], int]:
     command = [*(options.module or ()), *options.script]
     command = command[1:] if command[:1] == ["--"] else command
     if not command:
         raise InputError("run needs a script, or -m and a module")
-    kinds, grace = values.kinds("--kinds", options.kinds), values.seconds("--grace", options.grace)
-    watching = Options(
-        blocking=values.threshold("--blocking", options.blocking),
-        resources=values.classes("--resources", options.resources),
-    )
+    for name in ("json", "grace", "kinds") if options.monitor else ():
+        if getattr(options, name) is not None:
+            raise InputError(f"--{name} is for the verdict at the program's end, which --monitor does not give")
+    for name in () if options.monitor else ("interval", "window"):
+        if getattr(options, name) is not None:
+            raise InputError(f"--{name} needs --monitor")
+    launcher = launch.Launcher(command, is_module=options.module is not None)
+    if not options.monitor:
+        return _judge(launcher, options)
+    _start_monitor(options)
+    return functools.partial(_run_unjudged, launcher)
+
+
+def _judge(launcher: launch.Launcher, options: argparse.Namespace) -> int:
+    from leakguard._frontends.program import Program
+
+    kinds = values.kinds("--kinds", DEFAULT_KINDS if options.kinds is None else options.kinds)
+    grace = DEFAULT_GRACE if options.grace is None else values.seconds("--grace", options.grace)
+    watching = Options(resources=values.classes("--resources", options.resources))
+    if options.blocking is not None:
+        watching = watching._replace(blocking=values.threshold("--blocking", options.blocking))
+        kinds |= {"blocking"}
+    if watching.resources:
+        kinds |= {"resource"}
     # The program may change the working folder and the streams.
     root, stream, report = Path.cwd(), sys.stderr, options.json and options.json.absolute()
     exemptions = _exemptions(options.exemptions, Record())
-    is_module, monitor = options.module is not None, _monitor(options)
-    program = Program(command, is_module=is_module, kinds=kinds, grace=grace, options=watching, within=monitor)
+    program = Program(launcher, kinds=kinds, grace=grace, options=watching)
     verdict = exemptions.decide(merge([program.record]), Rules())
     _print_text(verdict, options, root, stream)
     if report:
@@ -130,15 +151,25 @@ def _run(options: argparse.Namespace) -> int:
     return status
 
 
-def _monitor(options: argparse.Namespace) -> contextlib.AbstractContextManager[object]:
-    if not options.monitor:
-        if options.interval is not None:
-            raise InputError("--interval needs --monitor")
-        return contextlib.nullcontext()
+def _start_monitor(options: argparse.Namespace) -> None:
     from leakguard._monitor.monitor import DEFAULT_INTERVAL, ProgramsMonitor
 
     interval = DEFAULT_INTERVAL if options.interval is None else values.threshold("--interval", options.interval)
-    return ProgramsMonitor(interval=interval, exemptions=options.exemptions)
+    window = 30 if options.window is None else values.whole_number("--window", options.window)
+    ProgramsMonitor(interval=interval, window=window, exemptions=options.exemptions).start()
+
+
+def _run_unjudged(launcher: launch.Launcher) -> int:
+    """Python itself deals with the program's exception or exit request, and waits for its threads."""
+    try:
+        launcher.run()
+    except launch.CannotRun as error:
+        return _refuse(error)
+    except BaseException as error:
+        if not isinstance(error, SystemExit):
+            launch.hide_launcher_from_next_traceback()
+        raise
+    return 0
 
 
 def _ps(options: argparse.Namespace) -> int:
