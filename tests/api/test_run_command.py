@@ -1,6 +1,7 @@
 """`leakguard run`: any program as the test binary."""
 
 import signal
+import sys
 import urllib.request
 
 import pytest
@@ -116,3 +117,136 @@ def test_a_missing_program_is_bad_input(project, arguments):
     result = project.cli("run", *arguments)
     assert result.status == 4
     assert ("gone" if arguments else "needs a script") in result.output
+
+
+PICKLES_AT_EXIT = """
+import atexit, pickle
+
+class State:
+    pass
+
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(State())))))
+"""
+ORDINARY = {
+    "pickles_at_exit": PICKLES_AT_EXIT,
+    "looks_at_itself": """
+        import os, resource, signal, subprocess, sys, threading
+        print(sys.argv, sys.path[0], __name__, __file__, __package__, __spec__ and __spec__.name)
+        print(sys.modules["__main__"].__dict__ is globals(), type(__loader__).__name__, type(__builtins__))
+        print([thread.name for thread in threading.enumerate()], sorted(os.environ))
+        print([signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD)])
+        print(signal.pthread_sigmask(signal.SIG_BLOCK, []), flush=True)
+        subprocess.run("ulimit -a", shell=True)
+    """,
+    "leaves_work": """
+        import threading, time
+
+        def work(name):
+            threading.main_thread().join()
+            time.sleep(0.7)  # longer than a grace
+            print(name)
+
+        threading.Thread(target=work, args=["thread"]).start()
+    """,
+    "leaves_a_job": """
+        import concurrent.futures, time
+        concurrent.futures.ThreadPoolExecutor().submit(lambda: (time.sleep(0.7), print("job")))
+    """,
+    "waits_for_a_signal": """
+        import os, signal, time
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.1)
+        print(signal.sigwait([signal.SIGTERM]))
+    """,
+    "drains_on_sigterm": """
+        import asyncio, os, signal
+
+        async def main():
+            stop = asyncio.Event()
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+            sleeper = asyncio.create_task(asyncio.sleep(1000))
+            os.kill(os.getpid(), signal.SIGTERM)
+            await stop.wait()
+            print("drained")
+
+        asyncio.run(main())
+    """,
+    "dies_of_sigterm": "import signal; signal.raise_signal(signal.SIGTERM)",
+    "interrupted": "raise KeyboardInterrupt",
+    "raises": "import leakguard; leakguard.Monitor(window=0)",
+    "bad_syntax": "def (",
+    "exits_with_words": "raise SystemExit('bad day')",
+    "forks": """
+        import multiprocessing, os, sys
+
+        def square(number):
+            return number * number
+
+        if __name__ == "__main__":
+            if os.fork() == 0:
+                sys.exit(3)
+            print(os.waitstatus_to_exitcode(os.wait()[1]))
+            for method in ("fork", "spawn"):
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    print(pool.map(square, [2]))
+                pool.join()
+            sys.exit(7)
+    """,
+}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [*([f"{name}.py", "-v"] for name in ORDINARY), ["-m", "looks_at_itself", "x"], ["-m", "raises"], ["folder"]],
+    ids=" ".join,
+)
+def test_under_the_monitor_a_program_does_what_it_does_alone(project, command):
+    for name, source in ORDINARY.items():
+        project.write(f"{name}.py", source)
+    project.write("folder/__main__.py", ORDINARY["looks_at_itself"])
+    children = (
+        project.start(*command),
+        project.start("-m", "leakguard", "run", "--monitor", "--interval=0.01", *command),
+    )
+    alone, monitored = map(project.finish, children)
+    assert (monitored.status, monitored.output) == (alone.status, alone.output)
+
+
+def test_an_exit_hook_can_pickle_the_programs_state(project):
+    project.write("job.py", PICKLES_AT_EXIT)
+    result = project.cli("run", "job.py")
+    assert (result.status, result.last_line) == (0, "<class '__main__.State'>")
+
+
+@pytest.mark.parametrize("options", [[], ["--monitor", "--window", "5"]])
+def test_a_console_script_on_the_path(project, options):
+    project.write("bin/serve", f"#!{sys.executable}\nimport sys\nprint(sys.argv)").chmod(0o755)
+    project.write("bin/shell", "#!/bin/sh\necho hello").chmod(0o755)
+    env = {"PATH": str(project.root / "bin")}
+    result, refused = (project.cli("run", *options, name, "--window", env=env) for name in ("serve", "shell"))
+    assert (result.status, result.last_line) == (0, str([f"{project.root}/bin/serve", "--window"]))
+    assert (refused.status, "is not a Python script" in refused.output) == (4, True)
+
+
+def test_the_launchers_script_is_nobodys_line(project):
+    project.write("launcher.py", "import sys\nfrom leakguard._frontends.cli import main\nsys.exit(main())")
+    project.write("job.py", "import workers\nworkers.Spooler().start(daemon=True)")
+    result = project.python("launcher.py", "run", "--json", "report.json", "job.py")
+    assert [frame["file"] for frame in result.leaks[0]["callers"]] == ["job.py"]
+
+
+def test_an_option_for_a_kind_turns_it_on(project):
+    project.write(
+        "job.py",
+        """
+        import asyncio, time
+
+        async def main():
+            time.sleep(0.3)
+
+        asyncio.run(main())
+        """,
+    )
+    result = project.cli("run", "--json", "report.json", "--kinds", "task", "--blocking", "0.1", "job.py")
+    assert [leak["kind"] for leak in result.leaks] == ["blocking"]

@@ -95,7 +95,7 @@ def test_healthy_traffic_is_never_growing(sources):
 @pytest.mark.parametrize("source", [connections, few_long_connections])
 def test_connections_that_outlive_the_window_are_not_growing_once_some_have_ended(source):
     """Until then, they are in every way like a leak."""
-    assert [now for seed in range(8) for now in verdicts(seed, source) if now > 120] == []
+    assert [now for seed in range(8) for now in verdicts(seed, source) if now > 150] == []
 
 
 @pytest.mark.parametrize("among", [[], SHORT], ids=["alone", "among requests"])
@@ -111,10 +111,26 @@ def test_a_leak_among_long_connections_of_its_own_site_is_found_once_it_has_outl
 
 
 @pytest.mark.parametrize("window", [2, 3, 5, 8, 30])
-def test_a_steady_leak_is_growing_from_the_first_full_window_until_soon_after_it_stops(window):
+def test_a_steady_leak_is_growing_from_the_first_full_window_for_as_long_as_it_is_there(window):
     found = verdicts(0, lambda pick, now: [FOR_EVER] * (now <= 50), samples=100, window=window)
-    assert found == list(range(window, 50 + window // 2))
+    assert found == list(range(window, 101))
 
 
 def test_a_leak_that_is_cleared_is_no_longer_growing():
     assert verdicts(0, lambda pick, now: [59.5 - now] * (now < 59), samples=100)[-1] < 60
+
+
+@pytest.mark.parametrize("among", [[], [requests]], ids=["alone", "among requests"])
+@pytest.mark.parametrize("period", [WINDOW // 2, 2 * WINDOW, 40 * WINDOW])
+def test_a_periodic_job_that_leaks_is_growing_from_its_fourth_burst(period, among):
+    def job(pick, now):
+        return [FOR_EVER] * 50 * (now % period == 0)
+
+    samples = 5 * period
+    found = verdicts(0, job, *among, samples=samples)
+    assert 4 * period <= found[0] < 4 * period + 10
+    assert found == list(range(found[0], samples + 1))
+
+
+def test_a_periodic_job_whose_tasks_end_a_few_periods_later_is_not_growing():
+    assert verdicts(0, lambda pick, now: [170] * 50 * (now % 60 == 0), samples=1000) == []

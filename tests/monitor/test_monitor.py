@@ -20,7 +20,7 @@ import uvloop
 
 import leakguard
 from leakguard import Monitor
-from leakguard._monitor.census import Census
+from leakguard._monitor.census import Population
 
 proves = pytest.mark.skipif(
     bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="nothing is proved without the GIL"
@@ -350,7 +350,7 @@ async def test_a_callback_that_raises_stops_nothing(spawn, caplog):
 
 def test_its_own_bug_is_logged_once_and_not_raised(monkeypatch, caplog):
     with Monitor(interval=None) as monitor:
-        monkeypatch.setattr(Census, "take", lambda *args: 1 / 0)
+        monkeypatch.setattr(Population, "count", lambda *args, **options: 1 / 0)
         assert monitor.sample() == monitor.sample() == []
     assert caplog.text.count("bug in leakguard itself") == 1
 

@@ -8,7 +8,6 @@ import re
 import socket
 import sys
 import sysconfig
-import threading
 from pathlib import Path
 
 import psutil
@@ -58,7 +57,8 @@ def running(project, *arguments):
 
 def monitored(project, source, interval="0.005"):
     project.write("service.py", LEAKS + source)
-    return running(project, "-m", "leakguard", "run", "--monitor", "--interval", interval, "service.py")
+    options = ["--interval", interval, "--blocking", "1000"]  # these services block their loops to wait
+    return running(project, "-m", "leakguard", "run", "--monitor", *options, "service.py")
 
 
 def alive(pid):
@@ -94,6 +94,8 @@ def test_every_format_while_the_loop_is_blocked(project):
     assert first["history"][0][1] < first["history"][-1][1] == 80
     assert text.output.startswith("stuck: 80 tasks of __main__.<script>alert(1)</script>\\x1b[2J\\n::error::")
     assert "await asyncio.Queue().get()" in text.output
+    assert f"process {child.pid} on {socket.gethostname()}," in text.last_line
+    assert re.search(r"^memory +[\d.]+ MiB now, .* ago.*\ndescriptors +\d+ now, \d+ .* ago", text.output, re.MULTILINE)
     parsed = Page(page.output)
     assert "script" not in parsed.tags
     assert parsed.tags.count("polyline") > len(document["sites"])
@@ -112,7 +114,7 @@ def test_a_clean_service_and_its_end(project, tmp_path):
     assert (result.status, ended.status) == (0, 0)
     assert result.last_line.endswith("no verdict; growth is judged after 30 samples")
     assert [each for each in connections if each.pid == child.pid] == []
-    assert ended.output.startswith("leakguard: no leaks")
+    assert ended.output == ""
     assert list(folder.iterdir()) == []
 
 
@@ -125,8 +127,10 @@ def test_a_clean_service_and_its_end(project, tmp_path):
         (["ps", "--format", "html"], "needs a PID"),
         (["run", "--interval", "1", "workers.py"], "--interval needs --monitor"),
         (["run", "--monitor", "--interval", "0", "workers.py"], "--interval: '0' is not"),
+        (["run", "--monitor", "--json", "report.json", "workers.py"], "--monitor does not give"),
+        (["run", "--monitor", "--metrics", "70000", "workers.py"], "--metrics: '70000' is not"),
     ],
-    ids=["unmonitored", "absent", "no pid", "page", "interval alone", "no interval"],
+    ids=["unmonitored", "absent", "no pid", "page", "interval alone", "no interval", "json", "no port"],
 )
 def test_bad_input(project, arguments, cause):
     result = project.cli(*arguments)
@@ -159,10 +163,10 @@ else:
 
 def test_a_forked_worker_of_a_program_with_its_own_monitor(project):
     source = """
-import leakguard, subprocess, threading, uvloop
+import leakguard, subprocess, uvloop
 
 def check():
-    if any(thread.name.startswith("leakguard") for thread in threading.enumerate()):
+    if len(os.listdir("/proc/self/task")) > 1:
         os._exit(1)
 
 async def run_a_command():
@@ -205,40 +209,73 @@ async def app(scope, receive, send):
 def served(request, monkeypatch):
     """The address of an endpoint whose answer is too long for a socket's buffer."""
     monkeypatch.setattr(endpoint, "_ABSTRACT", request.param)
-    server = endpoint.Endpoint(lambda: b"x" * 5_000_000)
-    thread = threading.Thread(target=server.serve)
-    thread.start()
-    (address,) = endpoint.addresses(psutil.Process())
+    faults = []
+    server = endpoint.Endpoint(lambda request, thread: b"x" * 5_000_000 + b"\n", faults.append)
+    server.thread.start()
+    address = endpoint.addresses(os.getpid())[0]
     yield address
-    server.stop()
-    thread.join()
     server.close()
-    assert endpoint.addresses(psutil.Process()) == []
+    assert (endpoint.read(os.getpid(), endpoint.FRESH, 60), faults) == ([], [])
     assert request.param or not Path(address).parent.exists()
 
 
-def test_clients_that_stall_leave_or_send_rubbish_hold_nothing_up(served):
+def test_clients_that_stall_leave_or_send_rubbish_are_dropped(served):
     with contextlib.ExitStack() as stack:
-        for number in range(20):
+        for number in range(3):
             client = stack.enter_context(socket.socket(socket.AF_UNIX))
             client.connect(served)
-            if number % 3 == 1:
+            if number == 1:
                 client.sendall(b"\x80\x04rubbish" * 100)
-            elif number % 3 == 2:
+            elif number == 2:
                 client.close()
-        assert len(endpoint.read(served, 60)) == 5_000_000
+        assert [*map(len, endpoint.read(os.getpid(), endpoint.FRESH, 60))] == [5_000_001]
 
 
 def test_another_user_gets_nothing(served, monkeypatch):
     if not served.startswith("\0"):
         assert Path(served).parent.stat().st_mode & 0o777 == 0o700
         return
-    monkeypatch.setattr(os, "geteuid", lambda mine=os.geteuid(): mine + 1)  # noqa: B008
-    with socket.socket(socket.AF_UNIX) as client:
-        client.connect(served)
-        assert client.recv(1) == b""
+    monkeypatch.setattr(endpoint, "_peer", lambda end: (os.getpid(), os.geteuid() + 1))
+    monkeypatch.setattr(endpoint.service, "members", list)
     with pytest.raises(PermissionError):
-        endpoint.read(served, 60)
+        endpoint.read(os.getpid(), endpoint.FRESH, 60)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="only root can drop privileges")
+def test_root_and_its_new_user_can_read_a_worker_that_has_dropped_its_privileges(project):
+    source = """
+from leakguard._monitor import ps
+
+def as_user(user, function):
+    if (pid := os.fork()) == 0:
+        os.setuid(user)
+        function()
+    return pid
+
+def read_as(user, pid):
+    def read():
+        os.setsid()  # so it is no worker of the service
+        try:
+            print(user, max(site.alive for site in ps.read(pid).sites), flush=True)
+        except ValueError as error:
+            print(user, error, flush=True)
+        os._exit(0)
+
+    os.waitpid(as_user(user, read), 0)
+
+inbox, _ = os.pipe()
+worker = as_user(65534, work)
+input()
+read_as(65534, worker)
+read_as(65533, worker)
+os.kill(worker, 9)
+"""
+    with monitored(project, source, interval="10") as child:
+        worker = int(child.stdout.readline())
+        assert alive(worker)["poll"] == 80
+        child.stdin.write("\n")
+        child.stdin.flush()
+    assert f"65534 80\n65533 process {worker} is another user's" in child.result.output
 
 
 @pytest.mark.skipif(not PROVES, reason="nothing is proved without the GIL")

@@ -7,13 +7,13 @@ import posixpath
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NoReturn, TextIO
+from typing import Any, NoReturn, TextIO
 
 from leakguard import _values as values
 from leakguard._exempt.file import DEFAULT_NAME, Exemptions, relative
 from leakguard._exempt.merge import merge
 from leakguard._frontends import launch, outputs
-from leakguard._model import DEFAULT_GRACE, DEFAULT_KINDS, InputError, Options, Record, Rules, Verdict
+from leakguard._model import DEFAULT_KINDS, InputError, Options, Record, Rules, Verdict
 from leakguard._report import github, json, markdown, terminal
 from leakguard._report.words import plain
 
@@ -53,6 +53,7 @@ def _parser() -> _Parser:
     run.add_argument("--monitor", action="store_true", help="only watch it as it runs, with no verdict at its end")
     run.add_argument("--interval", metavar="SECONDS", help="between the monitor's samples; default: 10")
     run.add_argument("--window", metavar="SAMPLES", help="over which the monitor judges growth; default: 30")
+    run.add_argument("--metrics", metavar="[HOST:]PORT", help="serve the monitor's metrics; default host: 127.0.0.1")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="the module to run, and its arguments")
     run.add_argument("script", nargs=argparse.REMAINDER, help="the file or console script to run, and its arguments")
     ps = commands.add_parser("ps", help="show a monitored process's sites and verdicts, or list such processes")
@@ -117,7 +118,7 @@ def _run(options: argparse.Namespace) -> int | Callable[[], int]:
     for name in ("json", "grace", "kinds") if options.monitor else ():
         if getattr(options, name) is not None:
             raise InputError(f"--{name} is for the verdict at the program's end, which --monitor does not give")
-    for name in () if options.monitor else ("interval", "window"):
+    for name in () if options.monitor else ("interval", "window", "metrics"):
         if getattr(options, name) is not None:
             raise InputError(f"--{name} needs --monitor")
     launcher = launch.Launcher(command, is_module=options.module is not None)
@@ -131,7 +132,7 @@ def _judge(launcher: launch.Launcher, options: argparse.Namespace) -> int:
     from leakguard._frontends.program import Program
 
     kinds = values.kinds("--kinds", DEFAULT_KINDS if options.kinds is None else options.kinds)
-    grace = DEFAULT_GRACE if options.grace is None else values.seconds("--grace", options.grace)
+    grace = None if options.grace is None else values.seconds("--grace", options.grace)
     watching = Options(resources=values.classes("--resources", options.resources))
     if options.blocking is not None:
         watching = watching._replace(blocking=values.threshold("--blocking", options.blocking))
@@ -152,11 +153,28 @@ def _judge(launcher: launch.Launcher, options: argparse.Namespace) -> int:
 
 
 def _start_monitor(options: argparse.Namespace) -> None:
-    from leakguard._monitor.monitor import DEFAULT_INTERVAL, ProgramsMonitor
+    from leakguard._monitor.monitor import ProgramsMonitor
 
-    interval = DEFAULT_INTERVAL if options.interval is None else values.threshold("--interval", options.interval)
-    window = 30 if options.window is None else values.whole_number("--window", options.window)
-    ProgramsMonitor(interval=interval, window=window, exemptions=options.exemptions).start()
+    checks = {"interval": values.threshold, "blocking": values.threshold, "window": values.whole_number}
+    given = {name: value for name in checks if (value := getattr(options, name)) is not None}
+    settings: dict[str, Any] = {name: checks[name](f"--{name}", value) for name, value in given.items()}
+    address = None if options.metrics is None else _address("--metrics", options.metrics)
+    resources = values.classes("--resources", options.resources)
+    monitor = ProgramsMonitor(**settings, resources=resources, exemptions=options.exemptions)
+    monitor.start()
+    try:
+        if address is not None:
+            monitor.serve_metrics(address)
+    except (OSError, TypeError) as error:  # the second is for a host that cannot be encoded
+        monitor.stop()
+        raise InputError(f"--metrics: cannot listen on {options.metrics}: {error}") from None
+
+
+def _address(name: str, value: str) -> tuple[str, int]:
+    host, _, port = value.rpartition(":")
+    if not (port.isascii() and port.isdecimal() and len(port) <= 5 and 0 < int(port) < 2**16):
+        raise InputError(f"{name}: {value!r} is not PORT or HOST:PORT, with a port from 1 to 65535")
+    return host.removeprefix("[").removesuffix("]") or "127.0.0.1", int(port)
 
 
 def _run_unjudged(launcher: launch.Launcher) -> int:

@@ -19,10 +19,10 @@ _INTERRUPTED = 128 + signal.SIGINT
 class Program:
     """Constructing it runs the program to its end."""
 
-    def __init__(self, launcher: Launcher, *, kinds: frozenset[str], grace: float, options: Options) -> None:
+    def __init__(self, launcher: Launcher, *, kinds: frozenset[str], grace: float | None, options: Options) -> None:
         watch = Watch(kinds, Path.cwd(), whole_run=True, options=options, own=own_code(Path.cwd()))
         nobody = Owner(watch)
-        nobody.grace = grace
+        nobody.give_grace(grace)
         session = records.start(watch)
         try:
             if watch.blind:

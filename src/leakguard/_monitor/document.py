@@ -1,40 +1,35 @@
 """The JSON that passes from a monitored process to `leakguard ps`, and that `--format json` prints."""
 
-import dataclasses
 import json
 from typing import Any
 
-from leakguard._model import Frame
-from leakguard._monitor.site import Point, Process, Site
+from leakguard._monitor.site import Overview
+from leakguard._report import codec
 
 VERSION = 1
 
 
-def as_data(process: Process) -> dict[str, Any]:
-    data = {"version": VERSION, **process._asdict()}
-    histories = zip(process.sites, data.pop("histories"), strict=True)
-    data["sites"] = [{**dataclasses.asdict(site), "history": history} for site, history in histories]
+def as_data(overview: Overview) -> dict[str, Any]:
+    """Points in time are arrays, which are a third the size of objects."""
+    data = {"version": VERSION, **codec.encode(overview._replace(histories=[])), "usage": overview.usage}
+    del data["histories"]
+    for site, history in zip(data["sites"], overview.histories, strict=False):
+        site["history"] = history
     return data
 
 
-def parse(text: bytes) -> Process:
-    """Raises ValueError if it is no such document. Fields that a later release adds are passed over."""
+def dumps(overview: Overview) -> bytes:
+    """One line."""
+    return json.dumps(as_data(overview)).encode() + b"\n"
+
+
+def parse(text: bytes) -> Overview:
+    """Raises ValueError if it is no such document. Fields that a later release adds are ignored."""
     try:
         data = json.loads(text)
         if data["version"] != VERSION:
             raise ValueError(f"it has version {data['version']!r}, and this leakguard reads version {VERSION}")
-        data["histories"] = [[Point(*point[:3]) for point in site["history"]] for site in data["sites"]]
-        data["sites"] = [_site(site) for site in data["sites"]]
-        return Process(*(data[name] for name in Process._fields))
-    except (LookupError, TypeError) as error:
+        histories = [site.get("history", []) for site in data["sites"]]
+    except (LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"{type(error).__name__}: {error}") from None
-
-
-def _site(data: dict[str, Any]) -> Site:
-    data |= {name: data[name] and _frame(data[name]) for name in ("created_by", "origin")}
-    data |= {name: tuple(map(_frame, data[name])) for name in ("stack", "callers")}
-    return Site(**{field.name: data[field.name] for field in dataclasses.fields(Site)})
-
-
-def _frame(data: dict[str, Any]) -> Frame:
-    return Frame(data["function"], data["file"], data["line"])
+    return codec.decode(Overview, {**data, "histories": histories}, "the answer")

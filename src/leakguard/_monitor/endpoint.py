@@ -1,152 +1,124 @@
-"""The Unix socket through which `leakguard ps` reads a monitored process.
+"""The Unix socket through which `leakguard ps` and the metrics read a monitored process.
 
-The server never reads. It writes one document to whoever connects, and hangs up. On Linux the socket has an abstract
-name, so it vanishes with the process however that ends, and the kernel says which user is at the other end. Elsewhere
-it is a file in a folder that only the user can enter.
+On Linux the socket has an abstract name, so it vanishes with the process however that ends, and the kernel says who
+is at the other end. The name follows from the pid, since nobody but root may list the sockets of a process that has
+dropped its privileges. Elsewhere it is a file in a folder that only the user can enter.
 """
 
 import contextlib
 import errno
+import functools
 import os
 import re
-import selectors
 import socket
 import struct
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
+import psutil
+
+from leakguard._cpython.own_threads import OwnThread
 from leakguard._cpython.real import Real
+from leakguard._monitor import service, usage
+from leakguard._monitor.server import BackgroundServer
 
 IS_SUPPORTED = hasattr(socket, "AF_UNIX")
+FRESH, LATEST = b"f", b"l"  # a client asks for counts as of now, with histories, or for the latest sample
 _ABSTRACT = sys.platform == "linux"
-_MOST_CLIENTS, _PATIENCE = 8, 10.0
-_BETWEEN_CLIENTS = 0.01  # seconds, so that a flood of them takes no time from the service
-_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+_SLOTS = range(8)  # one for each monitor in the process
+_REFUSAL = b"refused\n"
+_REQUEST_WITHIN = 0.05  # seconds. A client that is slower gets the fresh answer, which has all that the other has.
+_LONGEST_ANSWER = 256 * 2**20
 
 
-class _Client(NamedTuple):
-    unsent: memoryview
-    deadline: float
+class Endpoint(BackgroundServer):
+    address_family = getattr(socket, "AF_UNIX", socket.AF_INET)
 
-
-class Endpoint:
-    def __init__(self, answer: Callable[[], bytes]) -> None:
-        self._answer, self._clients = answer, dict[socket.socket, _Client]()
-        name = f"leakguard-{os.getpid()}-{os.urandom(4).hex()}"
+    def __init__(self, answer: Callable[[bytes, OwnThread], bytes], fault: Callable[[Exception], None]) -> None:
+        """`answer` is given the request. It returns one line."""
+        self._answer = answer
         self._folder = None if _ABSTRACT else tempfile.mkdtemp()
-        self._address = f"\0{name}" if self._folder is None else os.path.join(self._folder, name)
-        self._listener = socket.socket(socket.AF_UNIX)
-        try:
-            self._listener.bind(self._address)
-            self._listener.listen(_MOST_CLIENTS)
-            self._listener.setblocking(False)
-            self._stopped, self._stopping = socket.socketpair()
-        except OSError:
-            self._listener.close()
-            raise
-        self._own = {each: _identity(each) for each in (self._listener, self._stopped, self._stopping)}
+        super().__init__(None, fault)
 
-    def serve(self) -> None:
-        """Until `stop`, or until the program closes these sockets, as one that makes itself a daemon does."""
-        while self._is_intact():
-            with selectors.PollSelector() as selector:
-                selector.register(self._listener, selectors.EVENT_READ)
-                selector.register(self._stopped, selectors.EVENT_READ)
-                for client in self._clients:
-                    selector.register(client, selectors.EVENT_WRITE)
-                ready = [key.fileobj for key, _ in selector.select(_PATIENCE if self._clients else None)]
-            if self._stopped in ready or not self._is_intact():
+    def server_bind(self) -> None:
+        if self._folder is not None:
+            self.socket.bind(os.path.join(self._folder, f"leakguard-{os.getpid()}"))
+            return
+        *others, last = _abstract_names(os.getpid())
+        for name in others:
+            with contextlib.suppress(OSError):
+                self.socket.bind(name)
                 return
-            if self._listener in ready:
-                self._accept()
-            for client in list(self._clients):
-                self._send(client)
-            Real.sleep(_BETWEEN_CLIENTS if self._listener in ready else 0)
+        self.socket.bind(last)
 
-    def stop(self) -> None:
-        if self._is_intact():
-            self._stopping.send(b"x", _NO_SIGPIPE)
+    def reply(self, client: socket.socket) -> bytes:
+        if _ABSTRACT:  # elsewhere the folder keeps others out
+            pid, user = _peer(client)
+            # The workers of a service may read its main process, though that is still root.
+            if user not in (0, os.geteuid()) and pid not in service.members():
+                return _REFUSAL
+        client.settimeout(_REQUEST_WITHIN)
+        try:
+            request = self.thread.wait(functools.partial(client.recv, 1))
+        except TimeoutError:
+            request = FRESH
+        return self._answer(request, self.thread) if request else b""
 
     def close(self, *, inherited: bool = False) -> None:
-        """After `serve` has returned, or in a forked child."""
-        for client in list(self._clients):
-            self._drop(client)
-        for each, identity in self._own.items():
-            if _identity(each) == identity:
-                each.close()
-            else:  # its number is someone else's now
-                each.detach()
+        super().close(inherited=inherited)
         if self._folder is not None and not inherited:
             with contextlib.suppress(OSError):
-                os.unlink(self._address)
+                os.unlink(os.path.join(self._folder, f"leakguard-{os.getpid()}"))
                 os.rmdir(self._folder)
 
-    def _is_intact(self) -> bool:
-        return all(_identity(each) == identity for each, identity in self._own.items())
 
-    def _accept(self) -> None:
-        try:
-            client, _ = self._listener.accept()
-        except OSError:  # it has left, or the process has no descriptor to spare
-            return
-        self._clients[client] = _Client(memoryview(b""), 0)
-        client.setblocking(False)
-        if _is_same_user(client):
-            self._clients[client] = _Client(memoryview(self._answer()), Real.clock() + _PATIENCE)
-        if len(self._clients) > _MOST_CLIENTS:
-            self._drop(next(iter(self._clients)))
-
-    def _send(self, client: socket.socket) -> None:
-        unsent, deadline = self._clients[client]
-        try:
-            unsent = unsent[client.send(unsent, _NO_SIGPIPE) :]
-        except BlockingIOError:
-            pass
-        except OSError:
-            deadline = 0
-        self._clients[client] = _Client(unsent, deadline)
-        if not unsent or Real.clock() > deadline:
-            self._drop(client)
-
-    def _drop(self, client: socket.socket) -> None:
-        del self._clients[client]
-        client.close()
+def addresses(pid: int) -> list[str]:
+    """Where the process's monitors may be listening."""
+    if _ABSTRACT:
+        return _abstract_names(pid)
+    paths = {each.laddr for each in usage.connections_of(psutil.Process(pid), "unix")}
+    return sorted(path for path in paths if re.fullmatch(rf".*/leakguard-{pid}", path or ""))
 
 
-def _identity(each: socket.socket) -> int | None:
-    try:
-        return os.fstat(each.fileno()).st_ino
-    except OSError:
-        return None
+def read(pid: int, request: bytes, timeout: float) -> list[bytes]:
+    """The answer of each monitor in the process."""
+    answers = (_read(address, pid, request, timeout) for address in addresses(pid))
+    return [answer for answer in answers if answer is not None]
 
 
-def _is_same_user(connection: socket.socket) -> bool:
-    if not _ABSTRACT:
-        return True  # the folder has seen to it
-    layout = struct.Struct("iII")
-    _, user, _ = layout.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size))
-    return bool(user == os.geteuid())
-
-
-def addresses(process: Any) -> list[str]:
-    """The endpoints of a `psutil.Process`, among the sockets that it has open."""
-    connections = getattr(process, "net_connections", None) or process.connections  # renamed in psutil 6
-    name = re.compile(rf"(@|.*/)leakguard-{process.pid}-[0-9a-f]{{8}}")
-    found = {each.laddr for each in connections("unix") if name.fullmatch(each.laddr or "")}
-    return sorted(re.sub("^@", "\0", address) for address in found)
-
-
-def read(address: str, timeout: float) -> bytes:
+def _read(address: str, pid: int, request: bytes, timeout: float) -> bytes | None:
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(timeout)
         deadline = Real.clock() + timeout
         while (error := connection.connect_ex(address)) == errno.EAGAIN and Real.clock() < deadline:
-            Real.sleep(_BETWEEN_CLIENTS)  # its queue is full
+            Real.sleep(0.01)  # its queue is full
+        if error in (errno.ECONNREFUSED, errno.ENOENT):
+            return None
         if error:
             raise TimeoutError if error == errno.EAGAIN else OSError(error, os.strerror(error))
-        if not _is_same_user(connection):
-            raise PermissionError
-        parts: Iterator[bytes] = iter(lambda: connection.recv(1 << 16), b"")
-        return b"".join(parts)
+        if _ABSTRACT and _peer(connection)[0] not in (pid, os.getpid()):  # gVisor gives the asker's own pid
+            return None  # anyone may take an abstract name
+        with contextlib.suppress(BrokenPipeError):  # it has answered already
+            connection.send(request, getattr(socket, "MSG_NOSIGNAL", 0))
+        with connection.makefile("rb") as stream:
+            answer = stream.readline(_LONGEST_ANSWER)
+    if answer == _REFUSAL:
+        raise PermissionError
+    return answer
+
+
+def _abstract_names(pid: int) -> list[str]:
+    """Containers may share these names while each has its own pids."""
+    try:
+        namespace = os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        namespace = 0
+    return [f"\0leakguard-{pid}-{namespace}-{slot}" for slot in _SLOTS]
+
+
+def _peer(connection: socket.socket) -> tuple[int, int]:
+    """The pid and the user at the other end."""
+    layout = struct.Struct("iII")
+    pid, user, _ = layout.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size))
+    return pid, user

@@ -11,23 +11,23 @@ from leakguard._waits.hooks.stuck import Proof, prove
 
 T = TypeVar("T")
 _OLDEST = 3  # of each site are always tried, since whatever is stuck soon becomes the oldest
-_AT_ONCE = 4000  # even to free what a proof has used holds the interpreter
+_AT_ONCE = 4000  # freeing what a proof has used holds the GIL, so they are made in batches
 
 
 class Effort(NamedTuple):
     """How hard a sample tries."""
 
-    some: int  # tasks of all sites, in turn
+    some: int  # tasks of all sites, in rotation
     more: int  # tasks of the sites where those were stuck
-    seconds: float = math.inf  # of CPU on average, while none is found. After a costly try, some samples make none.
+    seconds: float = math.inf  # of CPU on average while none is found, so some samples skip the proof
 
 
 class Proofs:
-    """A proof costs far more than a count. So a sample tries only some tasks, in turn, and more where it finds any."""
+    """A proof costs far more than a count, so a sample tries some tasks in rotation, and more where it finds any."""
 
     def __init__(self) -> None:
         self._held: dict[int, Proof] = {}  # by the serial of the task's origin
-        self._turn, self._owed = 0, 0.0
+        self._next, self._owed = 0, 0.0
 
     def stuck(self, origins: Sequence[Origin]) -> list[Origin]:
         return [origin for origin in origins if origin.serial in self._held] if self._held else []
@@ -40,11 +40,11 @@ class Proofs:
             return
         some, began = effort.some, time.thread_time()
         total = sum(map(len, sites))
-        start = self._turn if self._turn < total and some < total else 0
-        self._turn = start + some
-        in_turn = itertools.islice(itertools.chain.from_iterable(sites), start, start + some)
+        start = self._next if self._next < total and some < total else 0
+        self._next = start + some
+        in_rotation = itertools.islice(itertools.chain.from_iterable(sites), start, start + some)
         oldest = (origin for site in sites for origin in itertools.islice(self._unproved(site), _OLDEST))
-        tried = {origin.serial: origin for origin in (*in_turn, *oldest)}
+        tried = {origin.serial: origin for origin in (*in_rotation, *oldest)}
         # What began together is the most likely to be entangled.
         changed |= self._try((tried[serial] for serial in sorted(tried)), pause)
         self._owed = 0 if changed else time.thread_time() - began
@@ -53,7 +53,7 @@ class Proofs:
         self._try(itertools.islice(rest, effort.more), pause)
 
     def _drop_lapsed(self, pause: Callable[[], None]) -> set[int]:
-        """Forget the proofs that no longer hold, and those that leaned on them. Returns their serials."""
+        """Forget the proofs that no longer hold, and those that depend on them. Returns their serials."""
         held = self._held
         groups = {proof.group for part in _parts(held.values(), 500, pause) for proof in part if not proof.holds}
         lapsed = {serial for serial, proof in held.items() if proof.group in groups} if groups else set()

@@ -1,213 +1,245 @@
-"""Turns each census into sites with verdicts."""
+"""Turns each count into verdicts."""
 
 import collections
-import dataclasses
 import datetime
+import functools
 import gc
 import os
 import shlex
+import socket
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from leakguard._core.findings import fields_of
 from leakguard._core.frames import OwnCode
-from leakguard._core.kind import Details
-from leakguard._core.ledger import Origin, Owner, Watch
+from leakguard._core.ledger import Origin, Watch
 from leakguard._core.session import close_watch
-from leakguard._cpython import names, tasks
-from leakguard._cpython.real import FREE_THREADED, Real, running_loop
-from leakguard._exempt.verdict import Tally
+from leakguard._cpython.real import FREE_THREADED, Real
+from leakguard._holders import find_holder
 from leakguard._judge import records
-from leakguard._kinds._coroutines import describe_coroutine
-from leakguard._model import Entry, Frame, Leak
-from leakguard._monitor.census import Census, Crowd
-from leakguard._monitor.growth import horizon
-from leakguard._monitor.history import History
+from leakguard._model import Entry, Options
+from leakguard._monitor import usage
+from leakguard._monitor.census import Population
+from leakguard._monitor.containers import Containers
+from leakguard._monitor.descriptions import Describer
+from leakguard._monitor.heartbeat import Heartbeat
+from leakguard._monitor.kinship import Kinship
+from leakguard._monitor.lines import LinePicker
+from leakguard._monitor.plot import Plot
 from leakguard._monitor.proofs import Effort, Proofs
-from leakguard._monitor.site import Point, Process, Site
+from leakguard._monitor.site import Overview, Point, Site, Usage
+from leakguard._monitor.tracked import SiteKey, TrackedSite
+from leakguard._monitor.waits import Waits
 from leakguard._waits.hooks import stuck
 
-Key = tuple[str, str, Frame | None]
+_KINDS = frozenset({"resource", "lock"})  # beside those that every session has
 _RUN_FOR_EVER = ("asyncio.Future", "asyncio.Event.wait")
+_MOST_ROOTS = 100  # tasks whose variables are searched
+_MOST_REPORTED = 10_000
 
 
-class Settings(NamedTuple):
+class MonitorSettings(NamedTuple):
     """They are pickled for spawned workers."""
 
     interval: float | None
     window: int
+    blocking: float | None
     entries: Sequence[Entry]
     own: OwnCode
+    resources: tuple[str, ...] = ()
+
+
+class Request(NamedTuple):
+    """How one overview is made."""
+
+    effort: Effort
+    is_sample: bool  # if not, it has fresh counts and proofs, but adds nothing to what growth is judged by
+    is_background: bool = False  # nobody reads it but the log and the metrics, so only findings are described in full
+    is_the_programs: bool = False  # the program chose the moment, so a failed task is not about to be awaited
 
 
 class Sampler:
     """One run of a monitor, from a start to a stop. It is not safe for two threads at once."""
 
-    def __init__(self, settings: Settings, *, is_forked: bool) -> None:
+    def __init__(self, settings: MonitorSettings, *, is_forked: bool) -> None:
         self._settings, self._wall_time = settings, datetime.datetime.now(datetime.UTC).timestamp()
-        self._began = Real.clock()
-        self._times = collections.deque([self._began], horizon(settings.window) + 1)
-        self._samples = self._collected_at = 0
-        self._histories: dict[Key, History] = {}
-        self._proofs = Proofs()
-        self.watch = Watch(frozenset(), settings.own.root, whole_run=False, own=settings.own)
-        self._reader = Owner(self.watch)  # it is blamed for nothing
+        self._began, self._samples = Real.clock(), 0
+        self._times = collections.deque([self._began], settings.window)
+        self._sites: dict[SiteKey, TrackedSite] = {}
+        self._plots: dict[object, Plot] = {}
+        self._usage, self._reported = Plot(), set[object]()
+        self._full_collections, self._collected_after = _full_collections(), 0
+        self._proofs, self._inbound, self._lines = Proofs(), usage.Inbound(), LinePicker(settings.own)
+        self._containers = Containers(settings.own, settings.window)
+        options = Options(resources=settings.resources)
+        self.watch = Watch(_KINDS, settings.own.root, whole_run=False, options=options, own=settings.own, judges=False)
         self.session = records.start(self.watch)
         try:
-            self._census = Census(self.session, is_forked=is_forked)
+            self._population = Population(self.session, is_forked=is_forked)
         except BaseException:
             close_watch(self.watch)
             raise
+        self.heartbeat: Heartbeat | None = None
+        if settings.blocking is not None and not FREE_THREADED:
+            self.heartbeat = Heartbeat(settings.blocking, self._lines, self.session.loops.running_elsewhere)
+            for loop in self._population.older_loops():
+                self.heartbeat.watch(loop)
 
     def close(self) -> None:
-        self._census.close()
+        if self.heartbeat is not None:
+            self.heartbeat.stop()
+        self._population.close()
         close_watch(self.watch)
 
-    def take(self, effort: Effort, pause: Callable[[], None], *, is_sample: bool) -> Process:
-        """What is no sample has fresh counts and proofs, but adds nothing to what growth is judged by."""
+    def take(self, request: Request, pause: Callable[[], None]) -> Overview:
         now = Real.clock()
-        if is_sample:
+        if request.is_sample:
             self._samples += 1
             self._times.append(now)
-        sites = self._count(now, pause)
-        if is_sample:
-            self._judge_growth(sites, now, pause)
-        ours = [
-            [crowd for crowd in crowds if crowd.tally.kind is self._census.starts.tasks] for crowds in sites.values()
-        ]
-        self._proofs.update([_alive(crowds) for crowds in ours if crowds], effort, pause)
-        described = []
-        for key, crowds in sites.items():
-            described.append(self._describe(key, crowds, now))
-            pause()
-        ranked = sorted(self._exempt(described), key=lambda site: site._rank)
-        return Process(
+        sites = self._count(now, pause, is_sample=request.is_sample)
+        waits = Waits(self.session, sites, self._lines, self.watch.frames, pause)
+        kinship = Kinship(sites, self._population.cohort_of, self._settings.window, pause)
+        if request.is_sample:
+            self._judge_growth(sites, kinship, waits, pause)
+        self._prove_stuck(sites, request.effort, waits, pause)
+        seen_by = self._samples - (request.is_sample and not request.is_the_programs)
+        for site in sites:
+            site.note_deaths(self._samples, self._population.finished_in, seen_by)
+            site.verdict = site.own_verdict()
+        seconds, used = round(now - self._began, 3), usage.memory_and_descriptors()
+        if request.is_sample and used is not None:
+            self._usage.add((seconds, *used))
+            self._measure_containers(sites, used[0], waits, pause)
+
+        describer = Describer(self.watch, self._settings.entries, self._lines, waits, self._began, now, pause)
+        describer.mark_exempt(sites)
+        kinship.fold()
+        described = [describer.site(site, in_full=not request.is_background) for site in sites]
+        described += map(describer.container, self._containers.growing())
+        if self.heartbeat is not None:
+            held, stalls = self.heartbeat.held_now(), self.heartbeat.stalls.copy()
+            described += (describer.stall(each, key in held, self._times[0]) for key, each in stalls.items())
+        described.sort(key=lambda site: site._rank)
+        if request.is_sample:
+            self._plot(described, seconds)
+        return Overview(
             pid=os.getpid(),
+            host=socket.gethostname(),
             command=shlex.join(map(str, sys.argv)),
             began=self._wall_time,
-            seconds=round(now - self._began, 3),
+            seconds=seconds,
             samples=self._samples,
             window=self._settings.window,
-            sites=ranked,
+            sites=described,
             histories=[],
+            usage=() if used is None else (Usage(seconds, *used),),
             sources=dict(self.watch.frames.sources),
-            unwatched=sorted(self.watch.blind),
+            unwatched=sorted({*self.watch.blind, *self._unwatched(sites)}),
         )
 
-    def with_histories(self, process: Process) -> Process:
+    def _plot(self, sites: list[Site], seconds: float) -> None:
+        self._plots = {site._key: self._plots.get(site._key) or Plot() for site in sites}
+        for site in sites:
+            self._plots[site._key].add((seconds, site.alive, site.retained))
+
+    def with_histories(self, overview: Overview) -> Overview:
         def points(site: Site) -> list[Point]:
-            history = self._histories.get(_key_of(site))
-            return [*(history.points if history else ()), Point(process.seconds, site.alive, site.retained)]
+            earlier = plot.points if (plot := self._plots.get(site._key)) else ()
+            return [*map(Point._make, earlier), Point(overview.seconds, site.alive, site.retained)]
 
-        return process._replace(histories=[*map(points, process.sites)])
+        used = (*map(Usage._make, self._usage.points), *overview.usage)
+        return overview._replace(histories=[*map(points, overview.sites)], usage=used)
 
-    def unreported(self, process: Process) -> list[Site]:
-        """The findings of a sample that no earlier call has returned."""
-        new = [site for site in process.findings if not self._histories[_key_of(site)].is_reported]
-        for site in new:
-            self._histories[_key_of(site)].is_reported = True
-        return new
+    def unreported(self, overview: Overview) -> list[Site]:
+        """The findings of a sample that no earlier call has returned. A site's death is news beside its leak."""
+        new = {(site._key, site.verdict == "died"): site for site in overview.findings}
+        new = {key: site for key, site in new.items() if key not in self._reported}
+        self._reported = {*new} if len(self._reported) > _MOST_REPORTED else {*self._reported, *new}
+        return [*new.values()]
 
-    def _count(self, now: float, pause: Callable[[], None]) -> dict[Key, list[Crowd]]:
-        sites, frame = collections.defaultdict(list), self.watch.frames.of
-        for crowd in self._census.take(now, list(self._times), self._samples + 1 - len(self._times), pause):
-            tally, lines = crowd.tally, () if crowd.is_older else crowd.tally.first.lines
-            if crowd.started or crowd.alive or crowd.finished:
-                sites[tally.kind.name, tally.function, frame(lines[0]) if lines else None].append(crowd)
-        return sites
+    def _unwatched(self, sites: Collection[TrackedSite]) -> Iterator[str]:
+        if self._settings.blocking is None:
+            return
+        if self.heartbeat is None:
+            yield "steps that hold a loop, since this Python has no GIL"
+        elif any(site.kind == "task" and not crowd.reader.can_be_stuck for site in sites for crowd in site.crowds):
+            yield "steps that hold trio's loop"
 
-    def _judge_growth(self, sites: Mapping[Key, list[Crowd]], now: float, pause: Callable[[], None]) -> None:
-        number, window = self._samples, self._settings.window
-        self._histories = {key: self._histories.get(key) or History(window) for key in sites}
-        # A finished task may be garbage in a cycle, which a large heap's collector leaves for hours. So the collector
-        # runs before that verdict is given, though at most once in a window.
-        is_collected = not gc.isenabled()
-        may_collect = not is_collected and (not self._collected_at or number - self._collected_at >= window)
-        if may_collect and any(self._would_be_retained(key, crowds) for key, crowds in sites.items()):
-            self._collected_at, is_collected = number, True
-            gc.collect()
-            recounted = self._count(now, pause)
-            for key, crowds in sites.items():
-                crowds[:] = recounted.get(key, ())
-        for key, crowds in sites.items():
-            history, finished = self._histories[key], _sum(crowd.finished for crowd in crowds)
-            history.alive.add(number, _sum(crowd.cohorts for crowd in crowds))
-            history.finished.add(number, finished)
-            history.is_retained = history.finished.is_growing and (history.is_retained or is_collected)
-            alive = sum(len(crowd.alive) for crowd in crowds)
-            history.add(Point(round(now - self._began, 3), alive, sum(finished.values())))
+    def _count(self, now: float, pause: Callable[[], None], *, is_sample: bool) -> list[TrackedSite]:
+        by_site, frame = collections.defaultdict(list), self.watch.frames.of
+        for crowd in self._population.count(now, pause, is_sample=is_sample):
+            count, lines = crowd.count, () if crowd.is_older else crowd.count.first.lines
+            if crowd.started or crowd.deaths or crowd.alive or crowd.finished:
+                by_site[count.kind.name, count.function, frame(lines[0]) if lines else None].append(crowd)
+        self._sites = {key: self._sites.get(key) or TrackedSite(key, self._settings.window) for key in by_site}
+        for key, site in self._sites.items():
+            site.update(by_site[key])
+        return [*self._sites.values()]
 
-    def _would_be_retained(self, key: Key, crowds: list[Crowd]) -> bool:
-        history, finished = self._histories[key], _sum(crowd.finished for crowd in crowds)
-        return bool(finished) and not history.is_retained and history.finished.would_grow(self._samples, finished)
+    def _judge_growth(
+        self, sites: list[TrackedSite], kinship: Kinship, waits: Waits, pause: Callable[[], None]
+    ) -> None:
+        number = self._samples
+        self._inbound.update(number)
+        if (full_collections := _full_collections()) != self._full_collections:
+            self._full_collections, self._collected_after = full_collections, number - 1
+        for site in sites:
+            # A client that this process opened to itself does not explain itself.
+            inbound = self._inbound.from_outside if site.kind == "resource" else self._inbound.all
+            unexplained = functools.partial(
+                kinship.unexplained, site, inbound, functools.partial(waits.contending, site)
+            )
+            site.growth.add(number, site.cohorts, unexplained)
+            site.retention.add(number, site.finished_cohorts)
+            if not site.retention.is_growing:
+                site.is_retained, site.held_by = False, None
+            elif site.held_by is None:
+                self._confirm_retained(site, sites, waits, pause)
+            pause()
 
-    def _describe(self, key: Key, crowds: list[Crowd], now: float) -> tuple[Site, Leak]:
-        alive, history = _alive(crowds), self._histories.get(key)
-        proved = self._proofs.stuck(alive)
-        shown = next(iter(proved or alive), None)
-        details = self._details(shown, key[1]) if shown else None
-        origin = shown or (crowds[0].tally.first if crowds else None)
-        if origin is None or key[2] is None:
-            origin = Origin.without_site(Origin, ())
-        fields = fields_of(key[0], origin, details or Details(names.Target(key[1], False)), self._reader)
-        leak = dataclasses.replace(Leak(**fields), function=key[1], created_by=key[2])
-        if len(proved) == 1 and leak.waiting_on in _RUN_FOR_EVER and stuck.is_main(proved[0]()):
-            proved = []  # it is how a program waits for Ctrl-C
-        is_older = any(crowd.is_older and crowd.alive for crowd in crowds)
-        began = self._began if is_older else abs(alive[0].time) if alive else now
-        retained = sum(sum(crowd.finished.values()) for crowd in crowds)
-        site = Site(
-            kind=leak.kind,
-            function=leak.function,
-            created_by=leak.created_by,
-            origin=leak.origin,
-            alive=len(alive),
-            started=sum(crowd.started for crowd in crowds),
-            oldest=max(now - began, 0.0),
-            waiting_on=leak.waiting_on,
-            stack=leak.stack,
-            verdict="stuck" if proved else history.verdict(len(alive), retained) if history else None,
-            stuck=len(proved),
-            retained=retained,
-            callers=leak.callers,
-        )
-        return site, leak
+    def _confirm_retained(
+        self, site: TrackedSite, sites: list[TrackedSite], waits: Waits, pause: Callable[[], None]
+    ) -> None:
+        """Finished tasks may be garbage in cycles. They are not if a name leads to them, or a collection left them."""
+        finished_in = self._population.finished_in
+        if self._samples - site.searched_in >= self._settings.window:
+            site.searched_in = self._samples
+            settled = [origin for origin in site.finished[-1000:] if finished_in[origin.serial] < self._samples]
+            some = (settled or site.finished)[-20:]
+            starters = {origin.parent for origin in some}
+            roots = [origin() for origin in self.session.origins.tasks.everything() if origin.serial in starters]
+            coroutines = [*(task.get_coro() for task in roots if task), *self._long_lived(sites, waits)]
+            things = [task for origin in some if (task := origin()) is not None]
+            site.held_by = find_holder(things, self._settings.own.holds, coroutines, pause).path
+        survivors = sum(count for cohort, count in site.finished_cohorts.items() if cohort <= self._collected_after)
+        site.is_retained |= site.held_by is not None or 2 * survivors > len(site.finished)
 
-    def _details(self, origin: Origin, function: str) -> Details | None:
-        if (thing := origin()) is None:
-            return None
-        kind = origin.tally.kind
-        is_ours = kind is self._census.starts.tasks and thing.get_loop() is running_loop()
-        if FREE_THREADED and kind.name != "process" and not is_ours:
-            return None  # without the GIL, it can crash to read a frame that another thread may run
-        if kind is not self._census.starts.tasks:
-            details: Details | None = kind.describe(origin, thing)
-            return details
-        # As a generic target, its variables are not read. Up to Python 3.12, that would keep their values alive.
-        details = describe_coroutine(thing.get_coro(), names.Target(function, True), thing.get_name())
-        return details._replace(waiting_on=details.waiting_on or tasks.awaited_future(thing))
+    def _long_lived(self, sites: list[TrackedSite], waits: Waits) -> list[object]:
+        """The coroutine of each site's oldest task, if that is not new. Their variables hold a service's state."""
+        oldest: list[Origin] = [site.alive[0] for site in sites if site.alive and site.kind == "task"]
+        oldest = [origin for origin in oldest if self._population.cohort_of(origin) < max(self._samples, 2)]
+        return [] if FREE_THREADED else [*map(waits.coroutine_of, oldest[:_MOST_ROOTS])]
 
-    def _exempt(self, described: list[tuple[Site, Leak]]) -> Iterable[Site]:
-        """All the sites that match an entry count against its `max` together."""
-        tally = Tally(self._settings.entries, datetime.datetime.now(datetime.UTC).date())
-        for site, leak in described:
-            tally.count(leak, site.alive + (site.retained if site.verdict == "retained" else 0))
-        return (dataclasses.replace(site, exempt=tally.count(leak, 0)[1]) for site, leak in described)
+    def _measure_containers(
+        self, sites: list[TrackedSite], memory: int, waits: Waits, pause: Callable[[], None]
+    ) -> None:
+        def coroutines() -> list[object]:
+            healthy = [site for site in sites if site.verdict not in ("growing", "stuck")]
+            codes = ((each, getattr(each, "cr_code", None)) for each in self._long_lived(healthy, waits))
+            return [each for each, code in codes if code and self._settings.own.is_product(code.co_filename)]
+
+        self._containers.sample(self._samples, memory, self._inbound.all, coroutines, self._population.has, pause)
+
+    def _prove_stuck(self, sites: list[TrackedSite], effort: Effort, waits: Waits, pause: Callable[[], None]) -> None:
+        provable = [site for site in sites if any(crowd.alive and crowd.reader.can_be_stuck for crowd in site.crowds)]
+        self._proofs.update([site.alive for site in provable], effort, pause)
+        for site in provable:
+            site.stuck = self._proofs.stuck(site.alive)
+            if len(site.stuck) == 1 and stuck.is_main(site.stuck[0]()):
+                details = waits.details(site.stuck[0])
+                if details is not None and details.waiting_on in _RUN_FOR_EVER:
+                    site.stuck = []  # it is how a program waits for Ctrl-C
 
 
-def _key_of(site: Site) -> Key:
-    return site.kind, site.function, site.created_by
-
-
-def _alive(crowds: list[Crowd]) -> list[Origin]:
-    if len(crowds) == 1:
-        return crowds[0].alive
-    return sorted((origin for crowd in crowds for origin in crowd.alive), key=lambda origin: origin.serial)
-
-
-def _sum(counts: Iterable[Mapping[int, int]]) -> dict[int, int]:
-    total: collections.Counter[int] = collections.Counter()
-    for each in counts:
-        total.update(each)
-    return total
+def _full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])

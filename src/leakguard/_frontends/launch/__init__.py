@@ -16,11 +16,13 @@ from leakguard._model import InputError
 
 
 class Launcher:
-    """Raises `InputError` at once if there is no such script."""
+    """Make it before anything is watched. Raises `InputError` at once if there is no such script."""
 
     def __init__(self, command: list[str], *, is_module: bool) -> None:
         self._name, *self._arguments = command
         self._script = None if is_module else _find_script(self._name)
+        # Frames are classified by their module's name, so this keeps the launcher's script from counting as the user's.
+        sys.modules["__main__"].__name__ = "leakguard.__main__"
 
     def run(self) -> None:
         """Raises whatever the program does. Its module remains `__main__`, for its threads and `atexit` hooks."""
@@ -83,8 +85,6 @@ def hide_launcher_from_next_traceback() -> None:
 
 
 def _replace_main() -> ModuleType:
-    # Frames are classified by their module's name, so this keeps the launcher's script from counting as the user's.
-    sys.modules["__main__"].__name__ = "leakguard.__main__"
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins)
     return main
