@@ -51,11 +51,6 @@ class Tally:
         return index, exempt
 
 
-def allows(entries: Sequence[Entry], today: datetime.date, leak: Leak, alive: int) -> bool:
-    """Whether `alive` instances like `leak`, in one process, are all exempt under `entries` or the built-in list."""
-    return Tally(entries, today).count(leak, alive)[1]
-
-
 def decide(record: Record, entries: Sequence[Entry], today: datetime.date, rules: Rules) -> Verdict:
     """`record` comes from `merge`, so its leaks are in collection order."""
     tally = Tally(entries, today)
