@@ -1,6 +1,5 @@
 """The exemption that would excuse a leak: what reports offer to paste, and what a baseline writes."""
 
-import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -39,7 +38,7 @@ class Subject(NamedTuple):
 def draft(leaks: list[Leak], passing: Iterable[Passing]) -> Entry:
     """An entry for leaks that share a subject."""
     subject = Subject.of(leaks[0])
-    matchers = {key: _without_surrogates(value, "*") for key, value in subject._asdict().items() if value is not None}
+    matchers = {key: _printable(value, "*") for key, value in subject._asdict().items() if value is not None}
     sites = sorted({_describe(site) for site in {run[0].origin or run[0].created_by for run in alike(leaks)} if site})
     verb = (leaks[0]._info.start or "started").split()[0].capitalize()
     reason = f"{verb} by the test runner, or by code that left no line."
@@ -85,19 +84,18 @@ def as_toml(entry: Entry) -> list[str]:
     pairs = [f"{key} = {_quote(str(value))}" for key, value in entry.matchers.items()]
     if entry.max is not None:
         pairs.append(f"max = {entry.max}")
-    if paths := [_quote(_without_surrogates(path, "*")) for path in entry.paths]:
+    if paths := [_quote(_printable(path, "*")) for path in entry.paths]:
         listed = "".join(f"\n  {path}," for path in paths) + "\n" if paths[1:] else paths[0]
         pairs.append(f"paths = [{listed}]")
-    return [*pairs, f"reason = {_quote(entry.reason)}"]
+    return [*pairs, f"reason = {_quote(_printable(entry.reason, '?'))}"]
 
 
-def _without_surrogates(text: str, mark: str) -> str:
-    """TOML cannot hold them."""
-    return text if text.isascii() else re.sub("[\ud800-\udfff]+", mark, text)
+def _printable(text: str, mark: str) -> str:
+    """`mark` replaces what TOML cannot hold (surrogates) or a terminal or CI runner would act on."""
+    return "".join(char if char.isprintable() else mark for char in text).replace("##[", f"#{mark}[")
 
 
 def _quote(text: str) -> str:
-    """A TOML string that is also safe to print: no control character, and no CI command."""
-    text = _without_surrogates(text, "?").replace("\\", "\\\\").replace('"', '\\"').replace("##[", "#\\u0023[")
-    escaped = (char if char.isprintable() else f"\\U{ord(char):08X}" for char in text)
-    return f'"{"".join(escaped)}"'
+    import tomlkit  # slow to import, and most runs draft nothing
+
+    return tomlkit.string(text).as_string()

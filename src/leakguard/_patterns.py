@@ -1,19 +1,14 @@
-"""Wildcard patterns, in which `*` alone is special (fnmatch also interprets `?` and `[`)."""
+"""Wildcard patterns, in which `*` alone is special."""
+
+import fnmatch
+
+_LITERAL = str.maketrans({"?": "[?]", "[": "[[]"})
 
 
 def fits(pattern: str, text: str | None) -> bool:
-    """Whether `text` matches `pattern`. It never backtracks, so no pattern is slow."""
-    if text is None:
-        return False
-    if "*" not in pattern:
+    """Whether `text` matches `pattern`. fnmatch makes an atomic group of each `*`, so no pattern backtracks."""
+    if text is None or "*" not in pattern:
         return pattern == text
-    first, *middle, last = pattern.split("*")
-    position, end = len(first), len(text) - len(last)
-    if position > end or not text.startswith(first) or not text.endswith(last):
+    if len(pattern) - pattern.count("*") > len(text):  # a huge pattern would be slow to compile
         return False
-    for piece in middle:
-        position = text.find(piece, position, end)
-        if position < 0:
-            return False
-        position += len(piece)
-    return True
+    return fnmatch.fnmatchcase(text, pattern.translate(_LITERAL))

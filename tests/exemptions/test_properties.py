@@ -1,7 +1,7 @@
 """Laws that hold for any run and any file."""
 
 import datetime
-import fnmatch
+import re
 from pathlib import Path
 
 from hypothesis import given
@@ -125,6 +125,13 @@ def test_prune_keeps_what_it_should_byte_for_byte(drawn, newline, spacing):
     assert not rest.replace(newline, "")
 
 
-@given(st.text("ab*", max_size=6), st.text("ab", max_size=6))
-def test_the_wildcard_agrees_with_fnmatch(pattern, text):
-    assert fits(pattern, text) == fnmatch.fnmatchcase(text, pattern)
+@given(st.text("a*?[]!\\\n", max_size=6), st.lists(st.text("a?[]\n", max_size=2), min_size=6), st.booleans())
+def test_only_the_star_is_special(pattern, fillers, spoil):
+    text = "".join(filler if char == "*" else char for char, filler in zip(pattern, fillers, strict=False))
+    text = text.replace("?", "a") if spoil else text
+    expected = re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), text, re.DOTALL)
+    assert fits(pattern, text) == bool(expected)
+
+
+def test_a_pattern_that_would_backtrack_for_ever_is_answered():
+    assert not fits("*a" * 200 + "*b", "a" * 5000)
