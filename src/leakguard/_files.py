@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _LOCK_TIMEOUT = 120
+_LOCKED = ".leakguard-"  # the prefix of temporary files that are written inside `locked`
 # Refused by name, since such a file may be empty or not there yet.
 CODE = (".py", ".pyi", ".pyx", ".ipynb", ".ini", ".cfg", ".yaml", ".yml")
 
@@ -39,10 +40,13 @@ def check_folder(path: Path) -> None:
     tempfile.TemporaryFile(dir=next(parent for parent in _real(path).parents if parent.exists())).close()
 
 
-def replace_file(path: Path, data: bytes, last_check: Callable[[], None] = lambda: None) -> None:
+def replace_file(
+    path: Path, data: bytes, last_check: Callable[[], None] = lambda: None, *, prefix: str = _LOCKED
+) -> None:
     """Replace `path` in one step, keeping its owner, its mode and any link to it.
 
     The old file stays whole if the write fails, or if `last_check` raises just before that step.
+    A caller that is not inside `locked` gives the temporary file a `prefix` of its own.
     """
     if is_stream(path):
         with path.open("ab") as file:
@@ -50,7 +54,7 @@ def replace_file(path: Path, data: bytes, last_check: Callable[[], None] = lambd
         return
     path = _real(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".leakguard-{os.urandom(8).hex()}.tmp")  # containers share pids
+    temporary = path.with_name(f"{prefix}{os.urandom(8).hex()}.tmp")  # containers share pids
     try:
         with temporary.open("xb") as file:
             if path.exists():
@@ -77,15 +81,22 @@ def _copy_owner(source: Path, target: Path) -> None:
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Keep this user's other leakguard processes from rewriting `path`. The lock lies outside the project."""
+    """Keep this user's other leakguard processes from rewriting a file in `path`'s folder.
+
+    Any temporary file there is then from a killed rewrite, and is removed. The lock lies outside the project.
+    """
     import hashlib
     import tempfile
 
     import filelock
 
     user = os.getuid() if hasattr(os, "getuid") else ""  # one user cannot open another's lock
-    name = f"leakguard-{user}-{hashlib.sha256(os.fsencode(_real(path))).hexdigest()[:32]}.lock"
+    folder = _real(path).parent
+    name = f"leakguard-{user}-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}.lock"
     with filelock.FileLock(Path(tempfile.gettempdir(), name), timeout=_LOCK_TIMEOUT):
+        for leftover in folder.glob(f"{_LOCKED}{'[0-9a-f]' * 16}.tmp"):
+            with contextlib.suppress(OSError):
+                leftover.unlink()
         yield
 
 

@@ -153,6 +153,19 @@ def test_two_baselines_at_once_both_land(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["exemptions.toml"]
 
 
+def test_a_rewrite_removes_what_a_killed_one_left_and_nothing_else(project):
+    load(STALE)
+    Path("run.json").write_text(report.dumps(RUN))
+    killed = "import os; os.replace = lambda *paths: os._exit(9); import leakguard._frontends.cli as cli; cli.main()"
+    assert project.python("-c", killed, "prune", "run.json").status == 9
+    assert (len(list(Path().glob(".leakguard-*"))), Path("exemptions.toml").read_text()) == (1, STALE)
+    others = [Path(".leakguard-notes.tmp"), Path(f".leakguard-report-{'0' * 16}.tmp")]  # a shard may be writing that
+    for path in others:
+        path.touch()
+    assert main(["prune", "run.json"]) == 0
+    assert sorted(Path().glob(".leakguard-*")) == others
+
+
 def test_an_edit_made_while_the_rewrite_is_worked_out_stays(monkeypatch):
     def slowly(*arguments, original=rewrite.rewrite):
         Path("exemptions.toml").write_text("# edited")

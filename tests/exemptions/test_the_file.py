@@ -202,3 +202,28 @@ def test_a_link_and_a_mode_survive(load, tmp_path):
     exemptions = Exemptions(link, ".", required=True)
     exemptions.update("prune", judge(exemptions))
     assert (link.is_symlink(), target.read_text(), target.stat().st_mode & 0o777) == (True, "", 0o640)
+
+
+@pytest.mark.parametrize("part", ["a", ' "a=b" ', "'#'", '"\\""'])
+@pytest.mark.parametrize("line", ["{} = 1", "[{}]", "[[{}]]", "x = {{y = 1, {} = 1}}"])
+def test_a_key_of_more_than_100_parts_is_refused(load, part, line):
+    before = ENTRY + 'issue = """it\'s "\n#"""" # \'\n'
+    with pytest.raises(InputError, match="line 6 has a key of more than 100 dotted parts"):
+        load(before + line.format(".".join([part] * 101)))
+    with pytest.raises(InputError, match="unknown key"):
+        load(before + line.format(".".join([part] * 100)))
+
+
+@pytest.mark.parametrize(
+    "line", ["# {}", "issue = '{}'", 'issue = "\\"{}"', 'issue = """"\n{}"""', "issue = '''\n{}'''"]
+)
+def test_dots_in_strings_and_comments_are_no_key(load, line):
+    assert len(load(ENTRY + line.format("a." * 200)).entries) == 1
+
+
+@pytest.mark.parametrize("function", ['say "hi"', "back\\slash", "two\nlines\x1b\x85\udcff", "##[error]", "Zoë"])
+def test_a_drafted_entry_matches_its_leak_and_is_safe_to_print(load, function):
+    exemptions, leak = load(""), Leak(kind="task", function=f"shop.{function}")
+    assert not exemptions.update("baseline", judge(exemptions, leak))[0].failed
+    text = exemptions.path.read_text(encoding="utf-8")
+    assert (text.replace("\n", "").isprintable(), "##[" in text) == (True, False)

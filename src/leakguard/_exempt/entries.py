@@ -18,10 +18,22 @@ NAMING_MATCHERS = ("function", "top_function", "any_function", "created_by", "or
 _KINDS = (*KINDS, "object")  # only the monitor reports the last
 _TEXTS = (*NAMING_MATCHERS, "kind", "reason")
 _KEYS = (*_TEXTS, "daemon", "issue", "max", "paths", "expires", "keep", "per_process")
+_MOST_KEY_PARTS = 100
+_STRING_OR_COMMENT = re.compile(
+    r"""
+    \"\"\" (?: [^"\\] | \\. | "(?!"") )*+ "{0,5}
+    | ''' (?: [^'] | '(?!'') )*+ '{0,5}
+    | " (?: [^"\\\n] | \\. )*+ "?
+    | ' [^'\n]*+ '?
+    | \# [^\n]*
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 
 
 def parse(document: Document, folder: str = ".") -> list[Entry]:
     """The document's entries. `folder` is where it lies, relative to the project's root."""
+    _check_key_lengths(document)
     try:
         data = tomllib.loads(document.text)
     except (ValueError, RecursionError) as error:
@@ -45,6 +57,15 @@ def parse(document: Document, folder: str = ".") -> list[Entry]:
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
     return entries
+
+
+def _check_key_lengths(document: Document) -> None:
+    """tomllib needs time and memory in proportion to the square of a dotted key's parts."""
+    bare = _STRING_OR_COMMENT.sub(lambda skipped: "\n" * skipped[0].count("\n"), document.text)
+    for key in re.finditer(r"[^=,\[\]{}\n]+", bare):
+        if key[0].count(".") >= _MOST_KEY_PARTS:
+            line = bare.count("\n", 0, key.start()) + 1
+            raise InputError(f"{document.path}: line {line} has a key of more than {_MOST_KEY_PARTS} dotted parts")
 
 
 def _line_of(error: Exception, document: Document) -> str:

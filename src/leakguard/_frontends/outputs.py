@@ -10,6 +10,7 @@ from leakguard._files import CODE, check_folder, is_code, is_stream, replace_fil
 from leakguard._model import InputError, Record, Verdict
 
 _PROJECT_PAGES = ("readme", "changelog", "changes", "contributing", "license")
+_TEMPORARY = ".leakguard-report-"
 _FORGOTTEN = "was the option's value left out?"
 
 
@@ -23,7 +24,7 @@ def claim_json(path: Path, exemptions: Path) -> None:
         _check_name(path, exemptions)
         if _size(path) and not json.is_report(path):
             raise _refusal(path, f"it holds something other than a leakguard report; {_FORGOTTEN}")
-        replace_file(path, json.dumps(Record(incomplete=True)).encode())
+        replace_file(path, json.dumps(Record(incomplete=True)).encode(), prefix=_TEMPORARY)
 
 
 def check_markdown(path: Path, exemptions: Path, json: Path | None) -> None:
@@ -46,7 +47,7 @@ def write_json(path: Path, verdict: Verdict) -> None:
     from leakguard._report import json
 
     with _writing(path):
-        replace_file(path, json.dumps(verdict.record, verdict.standings).encode())
+        replace_file(path, json.dumps(verdict.record, verdict.standings).encode(), prefix=_TEMPORARY)
 
 
 def append_markdown(path: Path, verdict: Verdict) -> None:
