@@ -48,6 +48,7 @@ class TrialRunner:
 
     kind: str
     tests: Sequence[PassedTest]  # in the order of collection
+    leaks: Sequence[Leak]  # what the run itself found
     level: str | None  # the value of the twist's flag
     replay: str | None  # if set, run only the trial that was reported with this name
     launch: Launch

@@ -96,6 +96,7 @@ class TrialsPlugin:
                 TrialRunner(
                     kind=kind,
                     tests=tests,
+                    leaks=record.leaks,
                     level=self._settings.trial_levels.get(kind),
                     replay=name if replayed else None,
                     launch=Launch(self._command, self._config.invocation_params.dir, self._env, self._startup),
@@ -127,7 +128,7 @@ class TrialsPlugin:
 
     def _command(self, kind: str, channel: int, folder: Path) -> list[str]:
         arguments = [os.fspath(each) for each in self._config.invocation_params.args]
-        if self._config.pluginmanager.has_plugin("_cov"):  # pytest-cov starts before any hook could stop it
+        if hasattr(self._config.option, "no_cov"):  # pytest-cov starts before any hook could stop it
             arguments.insert(0, "--no-cov")
         ours = [json.dumps(self._path), kind, str(channel), str(folder), sys.argv[0]]
         return [sys.executable, *interpreter_flags(), "-c", _BOOTSTRAP, *ours, *arguments]

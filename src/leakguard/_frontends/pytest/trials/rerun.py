@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 
+import leakguard
 from leakguard._core.ledger import Watch, next_serial
 from leakguard._core.session import Session
 from leakguard._frontends.pytest.trials import hooks
@@ -17,6 +18,8 @@ from leakguard._trials.worker import Channel
 
 _BETWEEN_RUNS = 60.0  # for the twist's own work
 _TO_UNWIND = 0.3
+# In leakguard's own suite the checker is own code too, and it must not try itself.
+_CHECKER = tuple(os.path.join(leakguard.__path__[0], start) for start in ("_", "testing"))
 
 
 class PytestRerun:
@@ -37,7 +40,7 @@ class PytestRerun:
         self._is_hurried = self._passed = self._fixture_failed = False
 
     def _is_product(self, file: str) -> bool:
-        if not self.watch.own.is_product(file) or file in self._test_files:
+        if not self.watch.own.is_product(file) or file in self._test_files or file.startswith(_CHECKER):
             return False
         # With `*.py`, the patterns say nothing of which files are tests.
         return not any(fnmatch.fnmatch(os.path.basename(file), each) for each in self._patterns if each != "*.py")
@@ -110,7 +113,7 @@ class PytestRerun:
         if self.phase == "shared":
             return 10 + 3 * self._request.longest_fixture
         if self._is_hurried:
-            return 1 + 3 * seconds if self.phase == "teardown" else _TO_UNWIND
+            return 1 + 3 * seconds if self.phase == "teardown" else _TO_UNWIND + seconds
         return 3 + 5 * seconds
 
     def _enter(self, phase: Phase) -> None:

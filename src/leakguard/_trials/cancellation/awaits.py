@@ -1,0 +1,91 @@
+"""The awaits in source code: what tells one from another, and what lies around it."""
+
+import ast
+import builtins
+import dis
+import functools
+import itertools
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from leakguard._cpython import names
+from leakguard._cpython.real import Real
+
+_AFTER_AEXIT = 2  # the argument of GET_AWAITABLE
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+class Await(NamedTuple):
+    """A place where a coroutine can wait. It is the same in every process."""
+
+    file: str
+    line: int
+    column: int
+    is_exit: bool  # of an `async with`, whose entry has the same position
+
+    @classmethod
+    def of(cls, frame: FrameType) -> "Await":
+        return _await_at(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
+
+    @property
+    def is_cleanup(self) -> bool:
+        return self.is_exit or is_in_handler(self.file, self.line)
+
+
+@functools.lru_cache(maxsize=10_000)
+def _await_at(code: CodeType, file: str, offset: int) -> Await:
+    """Code objects compare equal across files, so the file is part of the key."""
+    line, _, column, _ = next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None))
+    is_exit = False
+    for instruction in itertools.takewhile(lambda each: each.offset <= offset, dis.get_instructions(code)):
+        if instruction.opname in ("GET_AWAITABLE", "GET_ANEXT"):
+            is_exit = instruction.arg == _AFTER_AEXIT
+    return Await(file, line or code.co_firstlineno, column or 0, is_exit)
+
+
+@functools.lru_cache(maxsize=256)
+def _tree(file: str) -> ast.AST:
+    try:
+        with Real.file(file) as source:
+            return ast.parse(source.readall())
+    except (OSError, ValueError, SyntaxError, Warning):
+        return ast.Module([], [])
+
+
+def _spans(statements: list[ast.stmt] | list[ast.ExceptHandler], line: int) -> bool:
+    return bool(statements) and statements[0].lineno <= line <= (statements[-1].end_lineno or 0)
+
+
+@functools.lru_cache(maxsize=10_000)
+def _tries_around(file: str, line: int) -> list[ast.Try | ast.TryStar]:
+    """Those in the line's own function, innermost first."""
+    found: list[ast.Try | ast.TryStar] = []
+    nodes = [_tree(file)]
+    while nodes:
+        if isinstance(node := nodes.pop(), _FUNCTIONS):
+            found = []
+        elif isinstance(node, ast.Try | ast.TryStar):
+            found.insert(0, node)
+        children = (each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.expr))
+        nodes += [each for each in children if getattr(each, "lineno", 0) <= line <= getattr(each, "end_lineno", line)]
+    return found
+
+
+def is_in_handler(file: str, line: int) -> bool:
+    """Whether the line is in the body of a `finally` or an `except`."""
+    bodies = (body for each in _tries_around(file, line) for body in (each.finalbody, *(h.body for h in each.handlers)))
+    return any(_spans(body, line) for body in bodies)
+
+
+def errors_caught_at(frame: FrameType) -> Iterator[type[Exception]]:
+    """The ordinary exceptions that the `except` clauses around the frame's await name, innermost first."""
+    place = Await.of(frame)
+    for statement in _tries_around(place.file, place.line):
+        for handler in statement.handlers if _spans(statement.body, place.line) else ():
+            named = handler.type.elts if isinstance(handler.type, ast.Tuple) else filter(None, [handler.type])
+            for expression in named:
+                first, *rest = ast.unparse(expression).split(".")
+                found = functools.reduce(names.stored, rest, frame.f_globals.get(first, vars(builtins).get(first)))
+                if isinstance(found, type) and issubclass(found, Exception):
+                    yield found

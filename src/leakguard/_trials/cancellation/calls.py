@@ -1,0 +1,171 @@
+"""Follows single calls of product coroutines, and notes what each takes in its own steps."""
+
+import collections
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+from leakguard._core.ledger import Origin, next_serial
+from leakguard._cpython.places import Place
+from leakguard._cpython.real import get_ident
+from leakguard._kinds._executors import Jobs
+from leakguard._trials import Rerun
+from leakguard._trials.cancellation import hooks, takings
+from leakguard._trials.cancellation.state import Reach, Slot
+from leakguard._trials.cancellation.takings import Borrowed, Started, StateTaking, Taking
+from leakguard._trials.cancellation.tracing import Listener
+
+_MOST_READINGS = 500  # for one call. After that, only its end is read.
+
+Function = tuple[str, int]  # its file and first line
+
+
+def function_of(frame: FrameType) -> Function:
+    return frame.f_code.co_filename, frame.f_code.co_firstlineno
+
+
+class Call:
+    """State is read as each of its steps begins and ends, so what other tasks do meanwhile is not counted."""
+
+    def __init__(self, rerun: Rerun, frame: FrameType, labels: frozenset[str] | None) -> None:
+        self.frame, self.task = frame, hooks.running_task()
+        self.reach = Reach(frame, rerun.watch.own.holds, labels)
+        self.held: dict[object, Taking] = {}  # by identity: what it has taken, and has not given back
+        self.given_back: list[Taking] = []
+        self.thread: int | None = None  # set while it runs
+        self.waits_at: Place | None = None
+        self.is_over = False
+        self._rerun, self._session = rerun, rerun.session
+        self._line = Place.of(frame)
+        self._numbers: Mapping[Slot, float] = {}
+        self._changes: dict[Slot, float] = {}
+        self._readings = 0
+        self._since = self._step_since = next_serial()
+        self._started: dict[int, Started] = {}  # by serial
+        self._loans = collections.Counter(map(takings.key_of, takings.loans(self._session)))
+
+    def resume(self) -> None:
+        if self.thread is None:
+            self.thread, self.task, self._step_since = get_ident(), hooks.running_task(), next_serial()
+            if self._readings < _MOST_READINGS:
+                self._numbers = self.reach.read()
+                self._read_things()
+
+    def reach_line(self, frame: FrameType) -> None:
+        if self._readings < _MOST_READINGS // 2:
+            self._read_state()
+        self._line = Place.of(frame)
+
+    def pause(self, *, is_last: bool = False) -> None:
+        if self.thread is not None and (is_last or self._readings < _MOST_READINGS):
+            self._read_state()
+            self._read_things()
+        self.thread, self.is_over = None, is_last
+
+    def _read_state(self) -> None:
+        before, after = self._numbers, self.reach.read()
+        self._numbers, self._readings = after, self._readings + 1
+        for slot in {slot for slot, _ in before.items() ^ after.items()}:
+            old, new = before.get(slot, 0), after.get(slot, 0)
+            self._changes[slot] = change = self._changes.get(slot, 0) + (new - old)
+            taking = self.held.get(slot)
+            if not change:
+                self._give_back(slot)
+            elif isinstance(taking, StateTaking):
+                taking.after = new
+            else:
+                self.held[slot] = StateTaking(self.reach, slot, old, new, self._line)
+
+    def _give_back(self, identity: object) -> None:
+        if (taking := self.held.pop(identity, None)) is not None:
+            self.given_back.append(taking)
+
+    def _read_things(self) -> None:
+        for started in self._newly_started():
+            self._started[started.origin.serial] = self.held[started.identity] = started
+        for each in self._started.values():
+            if each.kind.name == "task" and not each.thing.done():
+                each.is_shielded |= hooks.is_shielded(each.thing)
+        loans = takings.loans(self._session)
+        counts = collections.Counter(map(takings.key_of, loans))
+        for loan in loans:
+            key, is_ours = takings.key_of(loan), any(line.code is self.frame.f_code for line in loan.lines)
+            if is_ours and loan.holder is self.task and counts[key] > self._loans[key] and key not in self.held:
+                label = self.reach.labels.get(id(loan.source))
+                self.held[key] = Borrowed(self._session, loan, self._product_line(loan.lines), label, self._loans[key])
+        for taking in list(self.held.values()):
+            if not isinstance(taking, StateTaking) and not taking.is_out():
+                self._give_back(taking.identity)
+
+    def _newly_started(self) -> Iterator[Started]:
+        """What its task has started in this step, and what the tasks that it started have started."""
+        tasks = self._session.origins.tasks
+        own = tasks.of(self.task)
+        kinds = [each for each in self._session.living if each.name != "thread" and not isinstance(each, Jobs)]
+        found = [(origin, kind) for kind in kinds for origin in kind.since(self._since) if origin.serial > self._since]
+        for origin, kind in sorted(found, key=lambda each: each[0].serial):
+            if origin.serial in self._started or origin() is None:
+                continue
+            if own is not None and origin.parent == own.serial and origin.serial > self._step_since:
+                yield Started(kind, origin, self._product_line(origin.lines), None)
+            elif (parent := self._started.get(origin.parent)) is not None:
+                yield Started(kind, origin, self._product_line(origin.lines, parent.place), parent)
+
+    def _product_line(self, lines: tuple[Place, ...], otherwise: Place | None = None) -> Place:
+        found = (line for line in lines if self._rerun.is_product(line.code.co_filename))
+        return next(found, otherwise or Place.of(self.frame))
+
+    def note_waits(self, awaited: Any) -> None:
+        """Mark the tasks of its own that it is about to wait for."""
+        for each in self._started.values():
+            if each.kind.name == "task" and each.parent is None and self._is_by_product(each.origin):
+                each.is_waited_for |= hooks.leads_to(each.thing, awaited)
+
+    def _is_by_product(self, origin: Origin) -> bool:
+        return bool(origin.lines) and self._rerun.is_product(origin.lines[0].code.co_filename)
+
+
+class CallTracker(Listener):
+    """Keeps a `Call` for each call of some functions."""
+
+    def __init__(self, rerun: Rerun, functions: frozenset[Function], labels: frozenset[str] | None = None) -> None:
+        super().__init__(rerun)
+        self.functions = functions
+        self.calls: dict[FrameType, Call] = {}
+        self._labels = labels
+        self._waiting: dict[object, list[Call]] = {}  # by task
+
+    def _running(self) -> list[Call]:
+        return [call for call in list(self.calls.values()) if call.thread == get_ident()]
+
+    def resumed(self, frame: FrameType, is_product: bool) -> bool:
+        # An exception that is thrown into a task resumes only the innermost frame, so any frame marks the step.
+        for call in self._waiting.pop(hooks.running_task(), ()) if self._waiting else ():
+            call.resume()
+        if frame not in self.calls and function_of(frame) in self.functions and hooks.running_task() is not None:
+            self.calls[frame] = Call(self.rerun, frame, self._labels)
+        if (own := self.calls.get(frame)) is not None:
+            own.resume()
+        return is_product or bool(self.calls)
+
+    def line(self, frame: FrameType) -> None:
+        for call in self._running() if self.wants_lines else ():
+            call.reach_line(frame)
+
+    def suspended(self, frame: FrameType, awaited: object) -> None:
+        task = hooks.running_task()
+        for call in self._running():
+            if call.task is task:
+                call.pause()
+                call.note_waits(awaited)
+                self._waiting.setdefault(task, []).append(call)
+        if (own := self.calls.get(frame)) is not None:
+            own.waits_at = Place.of(frame)
+
+    def yielded(self, frame: FrameType) -> None:
+        if (call := self.calls.get(frame)) is not None:
+            call.pause()
+
+    def ended(self, frame: FrameType, returned: bool, value: object) -> None:
+        if (call := self.calls.pop(frame, None)) is not None:
+            call.pause(is_last=True)
