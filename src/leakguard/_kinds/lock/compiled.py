@@ -15,6 +15,7 @@ from leakguard._core.kind import Loan
 from leakguard._core.ledger import Watch
 from leakguard._core.session import Session
 from leakguard._cpython import names, stacks, tasks
+from leakguard._cpython.peek import outwards
 from leakguard._cpython.places import USER, Place, module_of, role_of, variables
 from leakguard._cpython.real import get_ident
 from leakguard._kinds.lock import hooks, source
@@ -71,8 +72,18 @@ class AcquireProfiler:
             elif frame.f_code.co_filename in watched:
                 with patches:
                     self._event(frame, event, callee)
+            elif event == "return" and frame.f_code.co_name == "wrap_future":
+                with patches:
+                    self._job_submitted(frame, callee)
 
         return profile
+
+    def _job_submitted(self, frame: FrameType, future: Any) -> None:
+        """Newer Pythons do not suspend a coroutine whose job has finished already. Treat it as resumed."""
+        if hooks.is_done(future):
+            caller = next((each for each in outwards(frame) if role_of(each) == USER), None)
+            if caller is not None and caller.f_code.co_filename in self._watched:
+                self._event(caller, "call", None)
 
     def _event(self, frame: FrameType, event: str, callee: Any) -> None:
         pairing = self._watched[frame.f_code.co_filename].get(frame.f_lineno)

@@ -14,7 +14,7 @@ from leakguard._cpython.real import getframe
 
 COMPILED = (_thread.LockType, _thread.RLock)
 BEFORE_RUN = "_check_running"  # what an asyncio loop calls before it runs
-_CONDITION, _TASK = threading.Condition, asyncio.Task  # bound now, since tests mock these names
+_CONDITION, _FUTURE, _TASK = threading.Condition, asyncio.Future, asyncio.Task  # bound now, since tests mock them
 _WAITS = (threading.Condition.wait.__code__, threading.Condition.wait_for.__code__)
 _ANYIO = ("anyio._backends._asyncio", "anyio._backends._trio")
 _IDLE_WORKERS = "concurrent.futures.thread"  # it counts them with a semaphore, which nobody holds
@@ -175,6 +175,10 @@ def is_in_wait(frame: FrameType) -> bool:
 def coroutine_of(holder: object) -> object:
     """None unless the holder is a task, of asyncio or of trio."""
     return tasks.coroutine_of(holder) if names.is_a(holder, _TASK) else names.stored(holder, "coro")
+
+
+def is_done(future: Any) -> bool:
+    return names.is_a(future, _FUTURE) and future.done()
 
 
 def loop_of(holder: Any) -> object:
