@@ -1,6 +1,7 @@
-"""Tells a cancelled task that is cleaning up from one that has gone back to work."""
+"""Tells a task that is on its way out from one that is at work, by where its code can lead."""
 
 import dis
+import functools
 import gc
 import itertools
 import weakref
@@ -59,14 +60,24 @@ def _handles_cancellation(coroutine: object) -> bool:
     return False
 
 
+def is_repeating(task: Any) -> bool:
+    """Whether it waits inside a loop of its code, as a poller does."""
+    frames = filter(None, map(names.frame_of, names.await_chain(task.get_coro())))
+    return any(_leads_to(frame.f_code, frame.f_lasti, frame.f_lasti) for frame in frames)
+
+
+@functools.lru_cache(maxsize=256)
 def _leads_to(code: CodeType, start: int, goal: int) -> bool:
-    """Whether the instruction at `goal` can be reached from that at `start` with no exception."""
-    successors: dict[int, list[int]] = {}
-    for step, following in itertools.pairwise(dis.get_instructions(code)):
-        successors[step.offset] = [step.argval] if step.opcode in _JUMPS else []
-        if not step.opname.startswith(_NO_NEXT):
-            successors[step.offset].append(following.offset)
-    reached = [start]
+    """Whether, once the await at the offset `start` has returned, that at `goal` can be reached."""
+    bytecode: Any = dis.Bytecode(code)
+    steps, successors = list(bytecode), {}
+    for step, following in itertools.pairwise(steps):
+        handlers = [entry.target for entry in bytecode.exception_entries if entry.start <= step.offset < entry.end]
+        onward = [] if step.opname.startswith(_NO_NEXT) else [following.offset]
+        successors[step.offset] = handlers + onward + ([step.argval] if step.opcode in _JUMPS else [])
+    # An await is itself a small loop, which begins with SEND and is left by that instruction's jump.
+    sends = [step for step in steps if step.opname == "SEND"]
+    reached = [step.argval for step in sends if step.offset <= start][-1:]
     for offset in reached:
         reached += successors.pop(offset, ())
-    return goal in reached
+    return any(offset in reached for offset in [step.offset for step in sends if step.offset <= goal][-1:])

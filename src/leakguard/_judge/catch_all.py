@@ -59,7 +59,7 @@ def _was_cancelled(task: Any) -> bool:
 
 
 def give_grace(session: Session, test: Owner, fixture: Any) -> None:
-    """Before the teardown of a fixture that sweeps. Inside it the loop is running, so it the grace cannot run it there."""
+    """Before the teardown of a fixture that sweeps. Inside it, the grace could not run the loop."""
     code = getattr(inspect.unwrap(fixture), "__code__", None)
     if code is not None and mentions(code, "all_tasks") and mentions(code, "cancel"):
         waiting.wait_only(Docket(session, _WHEN, test.since, lambda owner: owner.lead is test))

@@ -5,7 +5,7 @@ from typing import Any
 
 from leakguard._core.ledger import Origin
 from leakguard._core.session import Session
-from leakguard._cpython import loops, tasks, timers
+from leakguard._cpython import loops, tasks, timers, unwinding
 
 
 def pending_on(session: Session, loop: Any) -> list[tuple[Any, Origin]]:
@@ -21,9 +21,12 @@ class Sleepers:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._suspensions: dict[int, timers.Suspension] = {}  # by the id of the loop
+        self._waiters: dict[int, Any] = {}  # by serial, the future that each task awaited at the start
 
     def keep_asleep(self, on: Iterable[Any]) -> None:
-        self._suspensions = {id(loop): timers.Suspension(loop) for loop in on}
+        for loop in on:
+            self._suspensions[id(loop)] = timers.Suspension(loop)
+            self._waiters |= {origin.serial: tasks.waiter_of(task) for task, origin in pending_on(self._session, loop)}
 
     def run_once(self, loop: Any) -> bool:
         """Run one iteration of a loop. False if it cannot be run."""
@@ -49,6 +52,13 @@ class Sleepers:
     def _may_fire(self, loop: Any) -> Callable[[Any], bool]:
         awake: set[int] = set()
         for task, origin in pending_on(self._session, loop):
-            if task.cancelling() or origin.is_cleanup or any(owner.wakes_sleepers for owner in origin.owners or ()):
+            if self._is_ending(task, origin) or any(owner.wakes_sleepers for owner in origin.owners or ()):
                 awake.update((id(task), id(tasks.waiter_of(task))))
         return lambda handle: bool(awake) and not awake.isdisjoint(map(id, timers.futures_of(handle)))
+
+    def _is_ending(self, task: Any, origin: Origin) -> bool:
+        """It is cancelled. Or what it awaited has come, such as its peer's end of file, and it is on its way out."""
+        if task.cancelling() or origin.is_cleanup:
+            return True
+        waiter = self._waiters.get(origin.serial)
+        return waiter is not None and waiter is not tasks.waiter_of(task) and not unwinding.is_repeating(task)
