@@ -69,7 +69,7 @@ class Session:
         return next(kind for kind in self.kinds if isinstance(kind, cls))
 
     def wanting(self, kind: str) -> list[Watch]:
-        return [watch for watch in self.watches if kind in watch.kinds]
+        return [watch for watch in self.watches if kind in watch.kinds and watch.judges]
 
     @property
     def is_judging(self) -> bool:
