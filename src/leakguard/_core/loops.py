@@ -65,6 +65,10 @@ class Loops:
     def maker_of(self, loop: Loop) -> Owner | None:
         return known.lead if (known := self.known(loop)) else None
 
+    def never_ran(self, loop: Loop) -> bool:
+        """It may be asked from the loop's finaliser, when weak references to it are already cleared."""
+        return (known := self._open.get(id(loop))) is not None and not known.has_run
+
     def driven(self, loop: Loop) -> None:
         """This thread runs `loop`, or has put a task on it from outside, as it does before running it."""
         if (known := self.known(loop)) is None:
