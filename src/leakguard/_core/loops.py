@@ -58,16 +58,12 @@ class Loops:
     def since(self, loop: Loop) -> int:
         return known.since if (known := self.known(loop)) else 0
 
-    def has_run(self, loop: Loop) -> bool:
-        """In doubt, yes."""
-        return (known := self.known(loop)) is None or known.has_run or loops.runs_unseen(loop)
-
     def maker_of(self, loop: Loop) -> Owner | None:
         return known.lead if (known := self.known(loop)) else None
 
     def never_ran(self, loop: Loop) -> bool:
         """It may be asked from the loop's finaliser, when weak references to it are already cleared."""
-        return (known := self._open.get(id(loop))) is not None and not known.has_run
+        return (known := self._open.get(id(loop))) is not None and not (known.has_run or loops.runs_unseen(loop))
 
     def driven(self, loop: Loop) -> None:
         """This thread runs `loop`, or has put a task on it from outside, as it does before running it."""
@@ -97,7 +93,7 @@ class Loops:
         for key, known in self._open.copy().items():
             if (loop := known()) is None:
                 self._open.pop(key, None)
-            elif known.thread not in others and self.has_run(loop) and is_idle(loop):
+            elif known.thread not in others and not self.never_ran(loop) and is_idle(loop):
                 found.append(loop)
         return found
 

@@ -81,6 +81,8 @@ def unwrap(target: Any, args: Sequence[object] = ()) -> tuple[Any, Sequence[obje
             target, bound_to = target.__func__, target.__self__
         elif type(target) is types.BuiltinFunctionType and type(target.__self__) is Context and args:
             target, args = args[0], args[1:]
+        elif is_a(target, staticmethod):
+            target = target.__func__
         elif is_proxy(target):
             target = target.__wrapped__
         elif (wrapped := stored(target, "__wrapped__")) is not None and callable(wrapped):

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import importlib.util
+import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
-from types import ModuleType, TracebackType
+from types import BuiltinFunctionType, ModuleType, TracebackType
 from typing import Any
 
 _ABSENT = object()
@@ -32,7 +33,8 @@ class Patches:
     def wrap(self, owner: object, name: str, make: Callable[[Function], Function]) -> None:
         """Replace a function by `make(original)`, which must pass straight through once we are inactive."""
         original = getattr(owner, name)
-        self.put(owner, name, functools.update_wrapper(make(original), original))
+        patched = functools.update_wrapper(make(original), original)
+        self.put(owner, name, _BuiltIn(patched) if type(original) is BuiltinFunctionType else patched)
 
     def before(self, owner: object, name: str, hook: Function) -> None:
         """Call `hook` with the first argument of each call, before the call."""
@@ -129,6 +131,16 @@ class Patches:
             return False
         self.fault(error)
         return True
+
+
+class _BuiltIn(staticmethod):  # type: ignore[type-arg]
+    """The patch of a built-in function. Like that, it does not bind as a method, and it can be pickled."""
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([vars(self.__func__)["__wrapped__"]], 0)  # the original
 
 
 class _Loader:

@@ -2,28 +2,18 @@
 
 import asyncio
 import contextlib
-import contextvars
 import gc
 import heapq
 import math
-import types
 from asyncio import BaseEventLoop, Future, Handle  # bound now, since tests mock the package's names
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from leakguard._cpython import loops, names
+from leakguard._cpython.nearby import objects_near
 
 _ENDS_A_SLEEP = vars(asyncio.futures).get("_set_result_unless_cancelled")
-_OPAQUE = (
-    type,
-    types.ModuleType,
-    types.CodeType,
-    types.FrameType,
-    types.CoroutineType,
-    contextvars.Context,
-    loops.Loop,
-)
-_DEPTH, _MOST_OBJECTS = 6, 200  # enough to get from `event.set` to a waiter of the event
+_DEPTH = 6  # enough to get from `event.set` to a waiter of the event
 _NOTICE = 0.1  # seconds before it is due at which one of uvloop's timers is suspended
 
 
@@ -40,7 +30,7 @@ def call_of(handle: Any) -> loops.Callback:
     """A timer's callback and its arguments."""
     if names.is_a(handle, Handle):
         return handle._callback, handle._args or ()
-    parts = [part for part in loops.parts_of(handle) if not issubclass(type(part), _OPAQUE)]
+    parts = [part for part in loops.parts_of(handle) if not names.is_a(part, type)]
     return next(filter(callable, parts), None), next((part for part in parts if type(part) is tuple), ())
 
 
@@ -52,17 +42,7 @@ def sleep_of(handle: Any) -> Any:
 
 def futures_of(handle: Any) -> Iterator[Any]:
     """The futures and tasks that its callback has at hand, and so may resolve or cancel."""
-    level: list[Any] = [*call_of(handle)]
-    for _ in range(_DEPTH):
-        following: list[Any] = []
-        for each in level[:_MOST_OBJECTS]:
-            if issubclass(type(each), Future):
-                yield each
-            elif type(each) is types.FunctionType:
-                following += each.__closure__ or ()
-            elif not issubclass(type(each), _OPAQUE):
-                following += gc.get_referents(each)
-        level = following
+    return (each for each in objects_near(call_of(handle), depth=_DEPTH) if names.is_a(each, Future))
 
 
 class Suspension:

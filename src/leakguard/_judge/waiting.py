@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from leakguard._core.ledger import NEWEST, Owner
-from leakguard._cpython import trio
+from leakguard._cpython import greenlets, trio
 from leakguard._cpython.real import Real, running_loop
 from leakguard._cpython.tasks import is_task
 from leakguard._judge.grace import Grace
@@ -48,7 +48,7 @@ def _wait(docket: Docket, suspects: list[Suspect]) -> None:
         with session.origins.acting_as(acting):
             schedulers.run_once()
             while (pause := grace.step()) is not None:
-                Real.sleep(pause)
+                greenlets.pause(pause)
                 schedulers.run_once()
     except KeyboardInterrupt:
         _shorten(owners)  # they are judged again as the run ends
@@ -62,13 +62,13 @@ def _loops_to_run(docket: Docket, suspects: list[Suspect]) -> list[Any]:
     """It also decides the suspects of a loop that cannot be run."""
     loops = docket.session.loops
     for each in suspects:
-        if is_task(each.thing) and each.thing.cancelling() and not loops.has_run(each.loop):
+        if is_task(each.thing) and each.thing.cancelling() and loops.never_ran(each.loop):
             each.release()  # it was stopped before it began
     if (blocked := running_loop()) is not None:  # we are inside it, so no loop can run on this thread
         docket.convict([each for each in suspects if each.loop is blocked])
     elif docket.loop is None:
         return loops.idle()
-    elif loops.has_run(docket.loop):
+    elif not loops.never_ran(docket.loop):
         return [docket.loop]
     else:
         docket.convict(suspects)
@@ -111,7 +111,7 @@ async def _wait_async(docket: Docket) -> None:
     try:
         pause: float | None = 0
         while pause is not None:
-            Real.sleep(pause)
+            greenlets.pause(pause)
             deadlines.update()
             await checkpoint()
             pause = grace.step()

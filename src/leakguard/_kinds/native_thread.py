@@ -21,8 +21,11 @@ def kinds(session: Session) -> list[Kind]:
 def _present() -> set[int]:
     import psutil
 
-    system = {thread.id for thread in psutil.Process(Real.getpid()).threads()} - {*OWN_THREADS.values()}
-    return system - {each.native_id for each in threads.everywhere() if not threads.is_foreign(each)}
+    listed = {thread.id for thread in psutil.Process(Real.getpid()).threads()}
+    known = {*OWN_THREADS.values(), *(each.native_id for each in threads.everywhere() if not threads.is_foreign(each))}
+    if threads.MAIN.native_id in listed:
+        return listed - known
+    return set(range(1, 1 + len(listed) - len(known)))  # on macOS psutil only numbers them, so they are counted
 
 
 class NativeThreads(Living[Origin], Waker):

@@ -1,6 +1,9 @@
-"""What the interpreter waits for as it exits."""
+"""What Python waits for as it exits."""
 
 import atexit
+import contextlib
+import gc
+import io
 import multiprocessing.process
 import os
 import sys
@@ -8,11 +11,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from leakguard._cpython.real import Real
+from leakguard._cpython.real import Real, keep_for_ever
 
 _FROM_MAIN, _FROM_THREADING, _FROM_DAEMON = 1, 3, 6  # _PyThreadState_WHENCE_*
 _THREADING: dict[str, Any] = vars(threading)
-exit_now = os._exit
 
 
 class _Forgetful(set[object]):
@@ -32,8 +34,10 @@ def replace_shutdown(replacement: Callable[[Callable[[], None]], None]) -> None:
 
 
 def forget_worker(thread: object) -> None:
-    """Keep `concurrent.futures` from joining it."""
-    getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", {}).pop(thread, None)
+    """Keep `concurrent.futures` from joining it. It still ends once its queue is empty."""
+    queues = getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", {})
+    if (queue := queues.pop(thread, None)) is not None:
+        queue.put(None)
 
 
 def forget_process(process: object) -> None:
@@ -71,3 +75,17 @@ def forget_threads() -> None:
 
 def run_exit_hooks() -> None:
     atexit._run_exitfuncs()
+
+
+def instances_of(cls: type) -> list[Any]:
+    return [each for each in gc.get_objects() if issubclass(type(each), cls)]
+
+
+def unbuffer_output() -> None:
+    """Python aborts if it freezes a thread that holds the lock of a buffered stream, and then flushes that stream."""
+    for name in ("stdout", "stderr", "__stdout__", "__stderr__"):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # it is closed, or no real file
+            keep_for_ever(stream := getattr(sys, name))
+            raw = io.FileIO(stream.fileno(), "w", closefd=False)
+            setattr(sys, name, io.TextIOWrapper(raw, stream.encoding, stream.errors, write_through=True))
+            stream.flush()

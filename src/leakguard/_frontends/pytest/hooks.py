@@ -1,6 +1,5 @@
 """What the pytest front end needs and pytest has no public way to do."""
 
-import traceback
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,13 +15,6 @@ def stop_rewriting_asserts(config: pytest.Config, package: str) -> None:
 
 def redeclare_ini(config: pytest.Config, key: str, toml_type: Any) -> None:
     config._parser.addini(key, "", toml_type)
-
-
-def owns_process() -> bool:
-    """Whether the process exits with this run's status. Not so if a script or a test has called `pytest.main`."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    calls = {frame.f_code.co_name for frame in frames if str(frame.f_globals.get("__name__")).startswith("_pytest.")}
-    return bool({"console_main", "_console_main"} & calls) and "pytest_runtestloop" not in calls
 
 
 def junit_is_green(config: pytest.Config) -> bool:

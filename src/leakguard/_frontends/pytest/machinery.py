@@ -10,7 +10,7 @@ _HOOKS_AROUND_USERS_CODE = ("pytest_fixture_setup", "pytest_pyfunc_call", "pytes
 
 def is_plugins_own(creator: FrameType) -> bool:
     """Whether the stack, from `creator` out to the hook that pytest called, is a plugin's and not the suite's."""
-    modules = set()
+    modules, adds_cleanup = set(), False
     hook: FrameType | None = None
     frame: FrameType | None = creator
     while frame is not None and module_of(frame).partition(".")[0] != "pluggy":
@@ -18,6 +18,7 @@ def is_plugins_own(creator: FrameType) -> bool:
             return False  # an import
         if role_of(frame) == USER:
             modules.add(module_of(frame))
+            adds_cleanup = adds_cleanup or "add_cleanup" in frame.f_code.co_names
         hook, frame = frame, frame.f_back
     if frame is None or hook is None:
         return False
@@ -25,8 +26,8 @@ def is_plugins_own(creator: FrameType) -> bool:
     if role_of(hook) == RUNNER or name in _HOOKS_AROUND_USERS_CODE:  # a test or a fixture
         return all(module.startswith("pytest_") for module in modules) and _is_installed(creator)
     if module_of(hook).rpartition(".")[2] == "conftest":
-        # Its counterpart runs after the verdict, so the pair cannot be judged.
-        return name == "pytest_configure" and "pytest_unconfigure" in hook.f_globals
+        # What stops it runs after the verdict, so the pair cannot be judged.
+        return not name.startswith("pytest_runtest_") and (adds_cleanup or "pytest_unconfigure" in hook.f_globals)
     return name.startswith("pytest_") or _is_installed(hook)
 
 

@@ -16,7 +16,7 @@ from leakguard._exempt.merge import merge
 from leakguard._exempt.verdict import Tally
 from leakguard._frontends import outputs
 from leakguard._frontends.abandon import Abandoned
-from leakguard._frontends.pytest import hooks, xdist
+from leakguard._frontends.pytest import xdist
 from leakguard._frontends.pytest.machinery import is_plugins_own
 from leakguard._frontends.pytest.settings import Settings
 from leakguard._frontends.pytest.suite import Suite, with_uncollected
@@ -50,7 +50,6 @@ class Run:
         except InputError as error:
             raise pytest.UsageError(f"leakguard: {plain(str(error))}") from None
         self._config = config
-        self._owns_process = hooks.owns_process()
         self._inbox = xdist.Inbox()
         self._unprinted: list[terminal.Line] = []
         self._watch = Watch(
@@ -109,9 +108,7 @@ class Run:
                     records.judge_the_rest(self._session, self._nobody, "at the end of the run")
         finally:
             with contain:
-                abandoned = Abandoned(self._session, self._nobody.since)
-                if self._owns_process:
-                    abandoned.exit_status = lambda: int(session.exitstatus)
+                Abandoned(self._session, self._nobody.since)
         if self._watch.interrupted:
             session.exitstatus = pytest.ExitCode.INTERRUPTED
         with in_bulk(len(self._watch.findings)):

@@ -56,7 +56,7 @@ class Processes(Living[Pooled], Waker):
         self._orphans = Orphans()
         self._launches: dict[int, Pooled] = {}  # by thread, while it is inside a launcher
         self._forks: dict[int, Pooled] = {}  # the same for a bare fork
-        self._unplaced: Pooled | None = None  # a fork whose child we could not look for
+        self._unplaced: Pooled | None = None  # a fork whose child we could not search for
 
     def install(self) -> None:
         patches = self.session.patches
@@ -75,13 +75,20 @@ class Processes(Living[Pooled], Waker):
         with self.session.contain:
             if self.session.patches.active and get_ident() not in self._launches:
                 launch = self._launches[get_ident()] = self.session.origins.trace(Pooled, self)
-                self._orphans.begin(launch)
+                self._mark(launch)
         try:
             yield launch
         finally:
             if launch is not None:
                 del self._launches[get_ident()]
-                self._orphans.end()
+                with self.session.contain:
+                    self._orphans.end(launch)
+
+    def _mark(self, launch: Origin) -> None:
+        if watches := self.session.wanting(self.name):  # a monitor lists no orphans
+            self._orphans.begin(launch)
+            for watch in watches if self._orphans.are_unwatched else ():
+                watch.unwatched.add("orphaned processes, since the limit on file locks (ulimit -x) cannot be set")
 
     def _launch(self, start: Function, command: object, shell: bool) -> None:
         """`start()` returns the pid."""
@@ -138,11 +145,12 @@ class Processes(Living[Pooled], Waker):
         """`os.fork` and uvloop's spawn do not tell their fork handlers the pid."""
         if get_ident() not in self._launches:
             fork = self._forks[get_ident()] = self.session.origins.trace(Pooled, self)
-            self._orphans.begin(fork)
+            self._mark(fork)
 
     def _forked(self) -> None:
         if (fork := self._forks.pop(get_ident(), None)) is not None:
-            self._orphans.end()
+            self.since(0)  # first, since an orphan that has become our child is not this fork's
+            self._orphans.end(fork)
             NEWEST.serial = max(NEWEST.serial, fork.serial)
             adopted = self._adopt_unseen(fork)
             self._unplaced = fork if adopted is None else None
@@ -157,11 +165,12 @@ class Processes(Living[Pooled], Waker):
         """Note children that passed no patch, such as an extension module's."""
         if self._unplaced is not None:
             self._adopt_unseen(self._unplaced)
+        self.since(0)  # first, since orphans may have become our children
         if self._adopt_unseen(Origin.without_site(self, (nobody,))) is None and self.name in nobody.watch.kinds:
             nobody.watch.unwatched.add("child processes that passed no hook, since the process table cannot be read")
 
     def _adopt_unseen(self, launch: Origin) -> list[Child] | None:
-        """Put the children that we have not seen down to `launch`. None if we cannot look."""
+        """Put the children that we have not seen down to `launch`. None if they cannot be listed."""
         if (listed := _children()) is None:
             return None
         unseen = [child for child in listed if self._noted(child.pid) is None]
@@ -238,7 +247,7 @@ def _child_for(process: Any, target: names.Target) -> Child | None:
 
 
 def _children() -> list[Child] | None:
-    """Our running children, as the system lists them. None if we cannot look now."""
+    """Our running children, as the system lists them. None if they cannot be listed now."""
     try:
         listed = hooks.children()
     except OSError:

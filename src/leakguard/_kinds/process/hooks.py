@@ -102,6 +102,12 @@ def _helpers() -> Iterator[object]:
         yield names.stored(names.stored(sys.modules.get(f"multiprocessing.{module}"), f"_{module}"), attribute)
 
 
+def fork_server() -> int | None:
+    """The pid of multiprocessing's fork server, if that is a running child of ours."""
+    pid = [*_helpers()][-1]
+    return pid if type(pid) is int and is_child_running(pid) else None
+
+
 def is_child_running(pid: int) -> bool | None:
     """None if it is no child of ours, or the system cannot say. It never reaps: the status is the user's to collect."""
     with contextlib.suppress(ChildProcessError, AttributeError):
@@ -148,7 +154,7 @@ def _find_descendant(pid: int) -> Any:
 
 
 def children() -> list[tuple[int, list[str], bool]] | None:
-    """The pid and command of each running child, and whether it is a fork of us. None if we cannot look now.
+    """The pid and command of each running child, and whether it is a fork of us. None if we cannot list them now.
 
     It raises OSError if the process table cannot be read at all.
     """

@@ -15,15 +15,15 @@ _LOCKS = 10  # RLIMIT_LOCKS, which the resource module does not name
 _PER_PROCESS = 1 << 36
 
 if sys.platform == "linux":
-    from resource import RLIM_INFINITY, getrlimit, prlimit, setrlimit
+    from resource import getrlimit, prlimit, setrlimit
 else:
-    RLIM_INFINITY = getrlimit = prlimit = setrlimit = None
+    getrlimit = prlimit = setrlimit = None
 
 
 class Marks:
     def __init__(self) -> None:
         self._usual = getrlimit(_LOCKS) if sys.platform == "linux" else None
-        self.possible = self._usual is not None and self._usual[1] == RLIM_INFINITY
+        self.is_refused = False  # by a hard limit, or by a sandbox such as gVisor
         # With the time in it, the orphans of an earlier process that had our pid are not taken for ours.
         self._base = Real.getpid() * _PER_PROCESS
         self._salt = int(Real.clock() * 1000)
@@ -31,10 +31,20 @@ class Marks:
     def make(self, serial: int) -> int:
         return self._base + (self._salt * 1_000_003 + serial) % _PER_PROCESS
 
-    def wear(self, mark: int | None) -> None:
-        """The children that start from now on inherit `mark`."""
-        if self._usual is not None and self.possible:
-            setrlimit(_LOCKS, self._usual if mark is None else (mark, RLIM_INFINITY))
+    def wear(self, mark: int | None, fork_server: int | None) -> bool:
+        """The children that start from now on inherit `mark`, whoever forks them. False if they cannot."""
+        if self._usual is None or self.is_refused:
+            return False
+        limits = self._usual if mark is None else (mark, self._usual[1])
+        try:
+            setrlimit(_LOCKS, limits)
+        except (ValueError, OSError):
+            self.is_refused = True
+            return False
+        if fork_server is not None:
+            with contextlib.suppress(OSError):  # it has ended
+                prlimit(fork_server, _LOCKS, limits)
+        return True
 
     def bearers(self) -> dict[int, int] | None:
         """The mark of each other process that has one of ours, by its pid. None if we cannot look now."""

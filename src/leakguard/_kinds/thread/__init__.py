@@ -8,12 +8,13 @@ from leakguard._core.kind import Details, Kind, Living, Waker
 from leakguard._core.ledger import Origin, Owner, Owners, next_serial
 from leakguard._core.origins import BLOCKS
 from leakguard._core.session import Session
-from leakguard._cpython import names, stacks
+from leakguard._cpython import greenlets, names, stacks
 from leakguard._cpython.places import Place
 from leakguard._cpython.real import Real, get_ident
 from leakguard._kinds._executors import Jobs, Pooled
 from leakguard._kinds._executors import hooks as pools
 from leakguard._kinds.thread import hooks
+from leakguard._kinds.thread.exit_hooks import ExitHooks
 from leakguard._kinds.thread.hooks import CACHE_WORKERS, POOL_WORKER
 
 
@@ -55,6 +56,8 @@ class Threads(Living[Started], Waker):
         self.session = session
         self.jobs = _ThreadJobs(session, self)
         self._cache_workers: dict[int, Started] = {}  # by their first serial
+        self._exit_hooks = ExitHooks()
+        self._spared: dict[object, Started] = {}  # by the line that started it: a thread that an exit hook will stop
         self._foreign: set[int] = set()  # threads that `threading` did not start and that predate us, such as xdist's
         self._older: dict[int, Origin] = {}  # the other threads that predate us, by id
 
@@ -63,6 +66,7 @@ class Threads(Living[Started], Waker):
         self._older = {id(thread): Origin(thread) for thread in hooks.everywhere()}
         self.session.origins.of_this_thread = self._current_origin
         self.session.patches.before(hooks.Thread, "start", self._starting)
+        self._exit_hooks.install(self.session.patches)
 
     def _starting(self, thread: object) -> None:
         if hooks.ident_of(thread) is not None:
@@ -112,6 +116,22 @@ class Threads(Living[Started], Waker):
         origin.named = target
         return origin
 
+    def since(self, serial: int) -> list[Started]:
+        """One thread from each line is spared if an exit hook will stop it. More would pile up until then."""
+        origins = [each for each in super().since(serial) if each.owners and hooks.is_running(each())]
+        if origins and (reach := self._exit_hooks.reach()):
+            for origin in origins:
+                spared = self._spared.get(line := origin.lines and (origin.lines[0].code, origin.lines[0].offset))
+                if (spared is None or not hooks.is_running(spared())) and ExitHooks.would_stop(origin(), reach):
+                    self._spared[line] = origin
+        spared_ones = set(map(id, self._spared.values()))
+        return [origin for origin in origins if id(origin) not in spared_ones]
+
+    def function_of(self, thread: object) -> str:
+        job = self.jobs.job_of(thread)
+        origin = None if job is None else self.jobs.table.of(job)
+        return (hooks.target_of(thread) if origin is None else self.jobs.target(origin, job)).function
+
     def existing(self) -> Iterator[tuple[Any, Started]]:
         for thread in hooks.everywhere():
             origin = self.table.of(thread) or self._made_up(thread, ())
@@ -149,12 +169,14 @@ class Threads(Living[Started], Waker):
         """The threads that the interpreter would wait for. It joins a pool's even if they are daemons."""
         return [
             thread
-            for origin in self.since(since)
+            for origin in self.table.since(since)
             if origin.owners is not None and (thread := origin()) is not None and hooks.is_running(thread)
             if (not hooks.is_daemon(thread) if origin.pool is None else hooks.ident_of(thread) in self.jobs.running)
         ]
 
     def asleep(self, deadline: float, since: int) -> Callable[[], bool] | None:
+        if greenlets.are_threads():
+            return None
         frames = stacks.of_other_threads()
         proofs = [self._parked(ident, frame, deadline) for ident, frame in frames.items() if ident not in self._foreign]
         if None in proofs:

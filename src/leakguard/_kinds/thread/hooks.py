@@ -14,6 +14,7 @@ _INTERNALS: dict[str, Any] = vars(threading)
 # Found through another class, since tests may have replaced `threading.Thread` by a mock.
 Thread, _Timer = type(threading.main_thread()).__mro__[-2], _INTERNALS["Timer"]
 everywhere, MAIN = threading.enumerate, threading.main_thread()  # bound now, since tests mock them
+Event = threading.Event
 _CONDITION_WAIT = threading.Condition.wait.__code__
 
 HELPERS = frozenset(
@@ -41,7 +42,7 @@ def with_ident(ident: int) -> Any:
 
 
 def ident_of(thread: object) -> Any:
-    """None until it runs. Like `names.stored`, which is too slow for a look at every change of test or fixture."""
+    """None until it runs. Like `names.stored`, which is too slow to call at every change of test or fixture."""
     return object.__getattribute__(thread, "__dict__").get("_ident")
 
 
@@ -72,6 +73,8 @@ def starting() -> list[Any]:
 
 def is_running(thread: object) -> bool:
     """Not `is_alive`, which subclasses override, or break with an attribute called `_stop`."""
+    if thread is None:
+        return False
     return any(each is thread for each in starting()) or with_ident(ident_of(thread)) is thread
 
 
@@ -83,6 +86,11 @@ def target_of(thread: object) -> names.Target:
     if is_timer(thread) and (callback := names.stored(thread, "function")) is not None:
         return names.of_callable(callback)
     return tracers.target_of_runnable(thread, Thread, tracers.installed())
+
+
+def arguments_of(thread: object) -> list[object]:
+    arguments = names.stored(thread, "_args")
+    return list(arguments) if type(arguments) in (tuple, list) else []
 
 
 def on_error(thread: object, hook: Callable[[BaseException], None]) -> None:
