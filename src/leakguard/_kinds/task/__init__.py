@@ -18,6 +18,7 @@ from leakguard._cpython.places import USER, role_of, variables
 from leakguard._cpython.real import get_ident, getframe, running_loop
 from leakguard._cpython.tasks import CREATE_TASK, LOOP_THREAD, RELAYS, current_task
 from leakguard._kinds._coroutines import describe_coroutine
+from leakguard._kinds.task.servers import Handlers
 from leakguard._kinds.task.trio_tasks import TrioTasks
 from leakguard._waits.hooks import stuck
 
@@ -50,6 +51,7 @@ class Tasks(Living[Origin], Waker):
         tasks.hook_gather(patches, self._silenced)
         tasks.hook_all_tasks(patches, self._listed)
         loops.each_class(lambda cls: patches.wrap(cls, "call_exception_handler", self._watch_destruction))
+        Handlers(self.session)
         self._test_hooks()
 
     def conclude(self, nobody: Owner) -> None:
