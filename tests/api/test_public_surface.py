@@ -13,7 +13,7 @@ import leakguard
 NAMES = {
     "leakguard": "Leak LeakError Monitor Site find_leaks no_leaks snapshot",
     "leakguard.metrics": "PrometheusCollector",
-    "leakguard.testing": "check_service",
+    "leakguard.testing": "check_growth check_service",
     "leakguard.service": "Service State StopTimeout run",
     "leakguard.samples": "Event EventPublisher EventSystem PartitionManager Pod QueueConfig Scheduler Subscription"
     " UserGroupCache",
@@ -39,6 +39,7 @@ def test_exports(module):
         (leakguard.find_leaks, "grace allow kinds"),
         (leakguard.Monitor, "interval window exemptions on_finding"),
         (leakguard.metrics.PrometheusCollector, "monitor max_functions"),
+        (leakguard.testing.check_growth, "action allow"),
         (leakguard.testing.check_service, "factory exercise refusals timeout"),
         (leakguard.service.Service.spawn, "self coro name critical"),
         (leakguard.service.Service.stop, "self timeout"),
