@@ -36,6 +36,7 @@ KINDS: Mapping[str, KindInfo] = {
     "unawaited": KindInfo("default", "coroutine", "{} never awaited", "add the await, or make it a task", "called at"),
     "lock": KindInfo("default", "lock", "{} that nobody released", "use a with block, or try and finally", "taken at"),
     "blocking": KindInfo("all", "step", "{} held the loop", "use an async call, or asyncio.to_thread", at="held at"),
+    "file": KindInfo("all", "file", "{} left behind", "close or remove it, or use a with block", "opened at"),
     "cancellation": KindInfo(
         None, "cancellation", "{} left something behind", "give it back in a finally, or start it in a TaskGroup"
     ),
