@@ -14,7 +14,7 @@ from pathlib import Path
 import nox
 
 nox.options.error_on_missing_interpreters = True
-nox.options.sessions = ["lint", "tests", "oldest", "scenarios", "clients", "install"]
+nox.options.sessions = ["lint", "tests", "oldest", "scenarios", "clients", "prometheus", "install"]
 
 PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.14t", "3.15"]
 OLDEST = [
@@ -133,6 +133,15 @@ def clients(session: nox.Session) -> None:
             with serving(postgres, "ready to accept connections", **options):
                 env = CACHE_BYTECODE | {"REDIS_PORT": redis_port, "POSTGRES_PORT": port}
                 session.run(str(tools / "python"), "-m", "pytest", "tests/clients", *session.posargs, env=env)
+
+
+@nox.session(python=False)
+def prometheus(session: nox.Session) -> None:
+    """The manual's alert, in a real Prometheus on loopback. micromamba fetches that from conda-forge."""
+    tools = environment(session, PYTHONS[0], "-e", ".[test]")
+    session.run("micromamba", "create", "-qy", "-p", "./.nox/prometheus-server", *CONDA_FORGE, "prometheus")
+    env = CACHE_BYTECODE | {"PROMETHEUS": str(Path(".nox/prometheus-server/bin/prometheus").absolute())}
+    session.run(str(tools / "python"), "-m", "pytest", "tests/monitor/test_alert.py", *session.posargs, env=env)
 
 
 @nox.session(python=False)
