@@ -125,8 +125,7 @@ def test_a_scope_allows_a_hand_over_inside_it(project, scope, leaked):
     project.tests(stop.format("package"), "shop/test_c.py")
     result = project.run(f"--leakguard-scope={scope}")
     assert [leak["name"] for leak in result.leaks] == leaked
-    stragglers = 4 - len(leaked)
-    assert (f"{stragglers} straggler" in result.output) == bool(stragglers)
+    assert result.report["run"]["stragglers"] == 4 - len(leaked)
 
 
 def test_for_each_keyword_the_nearest_marker_wins(project):

@@ -7,7 +7,7 @@ import pytest
 
 from leakguard._kinds.process.hooks import program
 
-ALL_CLEAR = "no leaks (watched"
+ALL_CLEAR = "leakguard: no leaks"
 
 
 def test_tasks_built_directly_are_seen_beside_threads_that_allocate(project):

@@ -64,7 +64,7 @@ def test_a_native_toml_table_takes_strings_or_typed_values(project, values):
     table = "[tool.pytest]\nleakguard_callers = 2\nleakguard_grace = {}\nleakguard_kinds = {}\n"
     project.write("pyproject.toml", table.format(*values))
     project.tests("def test_it(): pass")
-    assert "watched tasks and timers" in project.run().output
+    assert project.run().report["run"]["kinds"] == ["task", "timer"]
 
 
 @pytest.mark.skipif(pytest.version_tuple < (9,), reason="native TOML tables are new in pytest 9")
@@ -84,7 +84,7 @@ def test_lists_in_ini_options_draw_no_warning(project):
     table = "[tool.pytest.ini_options]\nleakguard_kinds = ['task', 'timer']\nleakguard_resources = ['a.B', 'c.D']\n"
     project.write("pyproject.toml", table)
     project.write("test_it.py", "def test_it(): pass")
-    assert "watched tasks and timers" in project.python("-W", "error", "-m", "pytest", "-p", "leakguard").output
+    assert "(off: thread, process, " in project.python("-W", "error", "-m", "pytest", "-p", "leakguard").output
 
 
 @pytest.mark.parametrize(("arguments", "listed"), [([], 0), (["-p", "leakguard"], 1), (["--leakguard-strict"], 1)])

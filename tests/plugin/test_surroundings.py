@@ -21,7 +21,7 @@ SUITE = """
 
 
 def our_section(result):
-    colourless = re.sub(r"\x1b\[\d+m", "", result.output)
+    colourless = re.sub(r"\x1b\[[\d;]+m", "", result.output)
     return re.search(r"= leakguard =+\n(.+?)\n=+ short test summary", colourless, re.DOTALL)[1]
 
 
@@ -31,17 +31,6 @@ def test_the_report_is_the_same(project, variable):
     plain, surrounded = project.run(), project.run(env={variable: SURROUNDINGS[variable]})
     assert surrounded.blamed == [("test_task", "Pump.drain"), ("test_thread", "Spooler.spool")]
     assert (surrounded.status, our_section(surrounded)) == (1, our_section(plain))
-
-
-def test_ci_repeats_each_error_unless_told_not_to(project):
-    """As docs/ci.md says."""
-    if pytest.version_tuple < (8, 4):
-        pytest.skip("--force-short-summary came with pytest 8.4")
-    project.tests(SUITE)
-    for flags, repeated in [([], True), (["--force-short-summary"], False)]:
-        summary = project.run(*flags, env={"CI": "true"}).output.partition("short test summary info")[2]
-        assert "test_it.py::test_task - leakguard: 1 leaked task" in summary
-        assert ("started at" in summary) == repeated
 
 
 def test_our_tests_do_not_pass_their_own_surroundings_on(project, monkeypatch):

@@ -27,12 +27,6 @@ from leakguard._report import github, terminal
 from leakguard._report.words import plain
 
 _CUT_SHORT = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR)
-_MARKUP = {
-    "plain": {},
-    "bad": {"red": True, "bold": True},
-    "doubtful": {"yellow": True},
-    "good": {"green": True},
-}
 
 
 class Run:
@@ -166,8 +160,8 @@ class Run:
         lines, self._unprinted = self._unprinted, []
         if len(lines) > 1:
             terminalreporter.write_sep("=", "leakguard")
-        for text, tone in lines:
-            terminalreporter.write_line(text, **_MARKUP[tone])
+        for line in lines:
+            terminalreporter.write_line(line.coloured if terminalreporter.hasmarkup else line.text)
 
     def pytest_unconfigure(self) -> None:
         """pytest skips its summary under `--no-summary`, and after `pytest.exit` with a status of its own."""
