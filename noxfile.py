@@ -30,7 +30,7 @@ PYTEST = ["pytest", "-p", "leakguard", "--leakguard-strict", "-n", "auto"]
 CONDA_FORGE = ["--override-channels", "-c", "conda-forge"]
 SHARED = Path("../shared")
 SCENARIOS = SHARED / "scenarios/check.py"
-FEATURES: list[str] = []  # the folders of ../shared/open that pass
+FEATURES = ["harm", "defaults", "hangs", "cancellation", "growth"]  # the folders of ../shared/open that pass
 CACHE_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}  # the tests start Python hundreds of times
 
 

@@ -110,7 +110,6 @@ class Leak:
     likely_fix: str | None = None
     origin: Frame | None = None
     test_line: Frame | None = None
-    wrappers: tuple[str, ...] = ()
     stuck: bool = False
     error: str | None = None
     seconds: float | None = None

@@ -37,13 +37,13 @@ def test_exports(module):
     [
         (leakguard.no_leaks, "function grace allow kinds"),
         (leakguard.find_leaks, "grace allow kinds"),
-        (leakguard.Monitor, "interval window exemptions on_finding"),
+        (leakguard.Monitor, "interval window blocking resources exemptions on_finding"),
         (leakguard.metrics.PrometheusCollector, "monitor max_functions"),
         (leakguard.testing.check_growth, "action allow"),
         (leakguard.testing.check_service, "factory exercise refusals timeout"),
         (leakguard.service.Service.spawn, "self coro name critical"),
         (leakguard.service.Service.stop, "self timeout"),
-        (leakguard.service.Service.supervise, "self factory restarts backoff name"),
+        (leakguard.service.Service.supervise, "self factory restarts backoff max_backoff name"),
         (leakguard.service.Service.start_child, "self service"),
         (leakguard.service.run, "service stop_timeout"),
     ],
@@ -56,13 +56,14 @@ def test_a_leaks_fields():
     assert " ".join(field.name for field in dataclasses.fields(leakguard.Leak)) == (
         "kind name function test fixture package worker created_by stack waiting_on exempt exemption after_failure"
         " daemon pid top_function generic test_file shared sequence judged allowed errored callers parent cancelled"
-        " in_cycle likely_fix origin test_line wrappers stuck error seconds shard cancelled_at left held_by replay"
+        " in_cycle likely_fix origin test_line stuck error seconds shard cancelled_at left held_by replay"
     )
 
 
 def test_a_sites_fields():
     assert " ".join(field.name for field in dataclasses.fields(leakguard.Site)) == (
         "kind function created_by origin alive started oldest waiting_on stack exempt verdict stuck retained callers"
+        " at waits parent died error held_by seconds"
     )
 
 

@@ -221,11 +221,3 @@ def test_tracers_change_neither_function_nor_creator(project, tracers):
         ("sleep", "test_it.test_it"),
     ]
     assert leaks[0]["stack"][0]["function"] == "test_it.follow"
-
-
-def test_an_entry_that_names_a_wrapper_is_shown_the_new_spelling(project):
-    project.write("conftest.py", HOME_MADE)
-    project.write("exemptions.toml", "version = 1\n[[exemption]]\nfunction = 'conftest.spanned'\nreason = 'old'\n")
-    project.tests("async def test_it():\n    Pump().start()")
-    result = project.run()
-    assert (result.status, "now spelled workers.Pump.drain" in result.output) == (1, True)

@@ -58,7 +58,6 @@ def fields_of(kind: str, origin: Origin, details: Details, owner: Owner) -> dict
         "origin": frame(own[0]) if own else None,
         "callers": tuple(map(frame, callers)),
         "test_line": test_line and frame(test_line),
-        "wrappers": tuple(dict.fromkeys([*target.wrappers, *(place.function for place in origin.wrappers)])),
         "stack": tuple(map(frame, _shown(details.stack))),
         "top_function": top and frame(top).function,
         "waiting_on": details.waiting_on,

@@ -28,6 +28,7 @@ class Loops:
     def __init__(self, patches: Patches, origins: Origins) -> None:
         self.classes: tuple[type, ...] = (BaseEventLoop,)
         self.before_close: Callable[[Loop], None] = lambda loop: None  # the judge sets it
+        self.last_driven = 0  # a serial from when a loop was last run, or was given a task from outside
         self._patches, self._origins = patches, origins
         self._open: dict[int, OpenLoop] = {}
         self._class_hooks: list[Callable[[type], object]] = []
@@ -67,6 +68,7 @@ class Loops:
 
     def driven(self, loop: Loop) -> None:
         """This thread runs `loop`, or has put a task on it from outside, as it does before running it."""
+        self.last_driven = next_serial()
         if (known := self.known(loop)) is None:
             if not issubclass(cls := type(loop), self.classes):
                 if not issubclass(cls, Loop):
@@ -118,6 +120,7 @@ class Loops:
                 known.thread = get_ident()
 
     def _running(self, loop: Loop) -> None:
+        self.last_driven = next_serial()
         if (known := self._open.get(id(loop))) is not None:
             with known.lending:
                 known.thread, known.has_run = get_ident(), True

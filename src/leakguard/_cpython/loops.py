@@ -180,7 +180,7 @@ def callback_behind(callback: Any, args: tuple[Any, ...]) -> names.Target:
     if target.function == "tornado.ioloop.IOLoop._run_callback" and args:
         target = names.of_callable(args[0])
     if target.function == "tornado.ioloop.PeriodicCallback._run":
-        return names.of_callable(names.stored(target.bound_to, "callback"))._replace(wrappers=(target.function,))
+        return names.of_callable(names.stored(target.bound_to, "callback"))
     return target
 
 

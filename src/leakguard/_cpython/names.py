@@ -23,6 +23,7 @@ _WRAPPERS = {
     "asyncio.runners.Runner.run.<locals>._wrap_awaitable": ("awaitable",),
     "asyncio.tasks._wrap_awaitable": ("awaitable",),
     "asyncio.tasks.ensure_future.<locals>._wrap_awaitable": ("awaitable",),
+    "leakguard.service._supervisor.Supervisor._run": ("self", "_coro"),
     "trio._core._run.Runner.spawn_impl.<locals>.python_wrapper": ("orig_coro",),
     "uvloop.run.<locals>.wrapper": ("main",),
 }
@@ -36,7 +37,6 @@ class Target(NamedTuple):
     function: str
     generic: bool  # it says little about who leaked, as `asyncio.sleep` does
     bound_to: object = None
-    wrappers: tuple[str, ...] = ()  # what it would be called if tracers were not seen through
 
 
 def is_a(thing: object, cls: type) -> bool:

@@ -9,7 +9,7 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from leakguard._cpython import names
-from leakguard._cpython.places import USER, is_installed, module_of, role, spell, variables
+from leakguard._cpython.places import USER, is_installed, role, variables
 
 _ENTRIES: dict[object, tuple[str, ...]] = {
     asyncio: ("create_task", "ensure_future", "gather", "run_coroutine_threadsafe", "to_thread", "wait", "wait_for"),
@@ -88,26 +88,23 @@ def _is_inside(code: CodeType, outer: CodeType) -> bool:
     return any(each is code or _is_inside(code, each) for each in outer.co_consts if type(each) is CodeType)
 
 
-def coroutine_behind(coroutine: Any, loop: object, noted: list[CodeType]) -> tuple[Any, tuple[str, ...]]:
-    """The coroutine that the user passed, and the names of those that tracers put around it.
+def coroutine_behind(coroutine: Any, loop: object, noted: list[CodeType]) -> Any:
+    """The coroutine that the user passed, without those that tracers put around it.
 
     The tracers are those that are installed now, and those that were `noted` as it started.
     """
-    wrappers: tuple[str, ...] = ()
     for _ in _LAYERS:
         if (frame := next(map(names.frame_of, names.await_chain(coroutine)), None)) is None:
             break
         held = {id(each): each for each in variables(frame).values() if names.is_coroutine(each)}
         if len(held) != 1 or not is_made_by(frame.f_code, [*noted, *installed(loop)]):
             break
-        wrappers += spell(module_of(frame), frame.f_code.co_qualname), names.of_coroutine(coroutine).function
         (coroutine,) = held.values()
-    return coroutine, wrappers
+    return coroutine
 
 
 def target_behind(function: Any, args: Sequence[object], tracers: Sequence[CodeType]) -> names.Target:
     """The same for what a thread or a pool was given to call."""
-    wrappers: tuple[str, ...] = ()
     for _ in _LAYERS if tracers else ():
         function, args, bound_to = names.unwrap(function, args)
         if bound_to is not None:
@@ -119,9 +116,8 @@ def target_behind(function: Any, args: Sequence[object], tracers: Sequence[CodeT
             held, args = [args[0]], args[1:]
         if len(held) != 1:
             break
-        wrappers += (names.of_callable(function).function,)
         (function,) = held
-    return names.of_callable(function, args)._replace(wrappers=wrappers)
+    return names.of_callable(function, args)
 
 
 def _closed_over(function: FunctionType) -> Iterator[object]:
@@ -139,5 +135,4 @@ def target_of_runnable(thing: object, base: type, tracers: Sequence[CodeType]) -
     if (function := names.stored(thing, "_target")) is None or run.function not in inherited:
         return run._replace(bound_to=thing)
     args = names.stored(thing, "_args")
-    target = target_behind(function, args if type(args) in (tuple, list) else (), tracers)
-    return target._replace(wrappers=(*run.wrappers, *inherited, *target.wrappers)) if tracers else target
+    return target_behind(function, args if type(args) in (tuple, list) else (), tracers)

@@ -119,7 +119,7 @@ class Starts:
         present = [*(place.code for place in origin.wrappers), *tracers.installed(loop)]
 
         def name(coroutine: Any) -> str:
-            return names.of_coroutine(tracers.coroutine_behind(coroutine, None, present)[0]).function
+            return names.of_coroutine(tracers.coroutine_behind(coroutine, None, present)).function
 
         code, function = coroutine.cr_code, name(coroutine)
         is_own_name = function.endswith(f".{code.co_qualname}") and coroutine.__qualname__ == code.co_qualname

@@ -5,7 +5,7 @@ from collections.abc import Generator
 
 import pytest
 
-_LOADED = pytest.StashKey[bool]()
+LOADED = pytest.StashKey[bool]()
 _VALUES = [
     ("scope", "SCOPE", "when leaks are judged: session (default), package, module, class or test"),
     ("mode", "MODE", "fail (default), or warn to report leaks and change no outcome"),
@@ -24,7 +24,14 @@ _SWITCHES = {
     "probe": "apply no exemption and fail nothing; print the leak table and each exemption's status",
     "baseline": "add exemptions for today's leaks, which then do not fail this run",
     "baseline-paths": "the same, but each new exemption holds only for the test files that leak today",
+    "repeat": "repeat each test that passed, and report what grows with each round (the kind growth)",
     "prune": "delete stale exemptions, and lower each max to today's count",
+}
+# Whole spellings, since an option with an optional value would swallow a test path that follows it.
+_CANCEL = {
+    "": ("once", "rerun tests with a cancellation at each await, and report what is left (the kind cancellation)"),
+    "=once": ("once", "the same: awaits in cleanup are left alone"),
+    "=repeated": ("repeated", "the same, but awaits in cleanup are cancelled too, as in an anyio cancel scope"),
 }
 
 
@@ -39,6 +46,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for name, text in _SWITCHES.items():
         group.addoption(f"--leakguard-{name}", action="store_true", default=None, help=text)
     parser.addini("leakguard_strict", _SWITCHES["strict"], "bool", default=False)
+    for suffix, (level, text) in _CANCEL.items():
+        group.addoption(
+            f"--leakguard-cancel{suffix}", action="store_const", const=level, dest="leakguard_cancel", help=text
+        )
+    parser.addini("leakguard_cancel", "once or repeated: as --leakguard-cancel")
+    group.addoption("--leakguard-replay", metavar="TRIAL", help="run only this trial, as a finding's last line says")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -55,7 +68,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "leakguard(enabled=True, scope=None, grace=None, allow=()): how leakguard treats what these tests start",
+        "leakguard(enabled=True, scope=None, grace=None, allow=(), trials=True): how leakguard treats these tests",
     )
     if (run := _start(config, config.option)) is not None:  # named in a conftest's `pytest_plugins`
         config.pluginmanager.register(run, "leakguard-run")
@@ -74,7 +87,7 @@ def pytest_report_header(config: pytest.Config) -> Generator[None, list[object],
     else:
         lines = []
         results.insert(0, lines)  # printed last
-    if _LOADED in config.stash:
+    if LOADED in config.stash:
         from importlib import metadata
 
         plugins += [f"leakguard-{found.version}" for found in metadata.distributions(name="pytest-leakguard")][:1]
@@ -84,11 +97,11 @@ def pytest_report_header(config: pytest.Config) -> Generator[None, list[object],
 
 
 def _start(config: pytest.Config, flags: object) -> object:
-    names = [*(name for name, *_ in _VALUES), *_SWITCHES]
+    names = [*(name for name, *_ in _VALUES), *_SWITCHES, "cancel", "replay"]
     flagged = any(getattr(flags, f"leakguard_{name}".replace("-", "_"), None) is not None for name in names)
-    if _LOADED in config.stash or not (flagged or config.pluginmanager.has_plugin("leakguard")):
+    if LOADED in config.stash or not (flagged or config.pluginmanager.has_plugin("leakguard")):
         return None
-    config.stash[_LOADED] = True
+    config.stash[LOADED] = True
     from leakguard._frontends.pytest import hooks
 
     hooks.stop_rewriting_asserts(config, "leakguard")

@@ -22,7 +22,7 @@ from leakguard._frontends.pytest.settings import Settings
 from leakguard._frontends.pytest.suite import Suite, with_uncollected
 from leakguard._frontends.pytest.tracker import Tracker
 from leakguard._judge import records
-from leakguard._model import InputError, Record, Verdict
+from leakguard._model import TRIAL_KINDS, InputError, Record, Verdict
 from leakguard._report import github, terminal
 from leakguard._report.words import plain
 
@@ -59,6 +59,11 @@ class Run:
         self._session = records.start(self._watch)
         config.add_cleanup(lambda: close_watch(self._watch))
         self._session.switch(self._nobody)
+        self._trials = None
+        if settings.kinds.intersection(TRIAL_KINDS):
+            from leakguard._frontends.pytest.trials import TrialsPlugin
+
+            self._trials = TrialsPlugin(config, self._session, settings)
         if self._watch.blind and Verdict(Record(), (), settings.rules, {}).enforced:
             raise pytest.UsageError(f"leakguard: not watched: {plain('; '.join(sorted(self._watch.blind)))}")
 
@@ -71,6 +76,8 @@ class Run:
         register = self._config.pluginmanager.register
         register(self._tracker, "leakguard-tracker")
         register(self._inbox, "leakguard-inbox")
+        if self._trials is not None:
+            register(self._trials, "leakguard-trials")
         if self._judges_staleness:
             register(self._suite, "leakguard-suite")
 
@@ -119,7 +126,12 @@ class Run:
             xdist.send(config, record)
             return
         record = record._replace(incomplete=record.incomplete or session.exitstatus in _CUT_SHORT)
-        verdict, status = self._conclude(merge([record, *self._inbox.records(record.kinds)]), judging)
+        record = merge([record, *self._inbox.records(record.kinds)])
+        if self._trials is not None and judging and not record.incomplete:
+            record = self._trials.conduct(record)
+            if record.incomplete:
+                session.exitstatus = pytest.ExitCode.INTERRUPTED
+        verdict, status = self._conclude(record, judging)
         if verdict.failed:
             from leakguard._frontends.pytest.outcomes import show_failure
 

@@ -10,7 +10,7 @@ from leakguard import _values as values
 from leakguard._exempt.file import DEFAULT_NAME, Action
 from leakguard._frontends import outputs
 from leakguard._frontends.pytest import hooks
-from leakguard._model import DEFAULT_KINDS, InputError, Options, Rules
+from leakguard._model import DEFAULT_KINDS, TRIAL_KINDS, InputError, Options, Rules
 
 SCOPES = ("session", "package", "module", "class", "test", "function")
 
@@ -22,6 +22,7 @@ class Policy(NamedTuple):
     grace: float | None  # None unless the user gave one
     enabled: bool = True
     allow: tuple[str, ...] = ()
+    trials: bool = True
 
     def of(self, node: pytest.Item | pytest.Collector) -> "Policy":
         """This policy under the node's markers. For each keyword, the nearest marker wins."""
@@ -39,7 +40,7 @@ class Policy(NamedTuple):
 
 def _check_marker(where: str, key: str, value: object) -> object:
     name = f"{where}({key}=...)"
-    if key == "enabled":
+    if key in ("enabled", "trials"):
         if not isinstance(value, bool):
             raise InputError(f"{name}: {value!r} is not True or False")
         return value
@@ -69,6 +70,7 @@ class Settings:
             probe="probe" in actions,
         )
         self.kinds = values.kinds(*self._read("kinds", DEFAULT_KINDS))
+        self._read_trials()
         default = Options()
         self.options = Options(
             callers=values.whole_number(*self._read("callers", default.callers)),
@@ -76,6 +78,17 @@ class Settings:
             resources=values.classes(*self._read("resources", default.resources)),
             judges_sweeps=values.choice(*self._read("sweeps", "trust"), ("trust", "judge")) == "judge",
         )
+
+    def _read_trials(self) -> None:
+        source, level = self._read("cancel", None)
+        self.trial_levels = (
+            {} if level is None else {"cancellation": values.choice(source, level, ("once", "repeated"))}
+        )
+        self.replay = None if (replay := self._flag("replay")) is None else str(replay)
+        self.kinds = self.kinds.union(self.trial_levels, ["growth"] if self._flag("repeat") else [])
+        if self.replay is not None:
+            replayed = values.choice("--leakguard-replay", self.replay.partition(":")[0], TRIAL_KINDS)
+            self.kinds = self.kinds.difference(TRIAL_KINDS) | {replayed}
 
     def _read_paths(self) -> None:
         self.json = self._path("json")

@@ -204,8 +204,8 @@ class Tasks(Living[Origin], Waker):
     @staticmethod
     def _users_coroutine(origin: Origin, task: Any) -> tuple[Any, names.Target]:
         noted = [place.code for place in origin.wrappers]
-        coroutine, wrappers = tracers.coroutine_behind(task.get_coro(), task.get_loop(), noted)
-        return coroutine, names.of_coroutine(coroutine)._replace(wrappers=wrappers)
+        coroutine = tracers.coroutine_behind(task.get_coro(), task.get_loop(), noted)
+        return coroutine, names.of_coroutine(coroutine)
 
     def describe(self, origin: Origin, thing: Any) -> Details:
         if (crowd := _crowd_of(thing)) is None:
