@@ -1,10 +1,11 @@
-"""Runs the leaking service under the monitor, loads it, and shows `leakguard ps`. Then the same for the fixed one.
+"""Runs the faulty service under the monitor, loads it, and shows `leakguard ps`. Then the same for the fixed one.
 
 python demo.py [--interval SECONDS] [--page FILE.html]
 """
 
 import argparse
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -28,7 +29,7 @@ def watch(app, interval, page=None):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         port, fd = listener.getsockname()[1], listener.fileno()
         server = subprocess.Popen(
-            [*LEAKGUARD, *command, "--fd", str(fd), "--lifespan", "off", "--log-level", "warning"],
+            [*LEAKGUARD, *command, "--fd", str(fd), "--log-level", "warning"],
             cwd=Path(__file__).parent,
             pass_fds=[fd],
             stderr=subprocess.DEVNULL,  # it logs what `ps` shows below
@@ -42,7 +43,9 @@ def watch(app, interval, page=None):
                 while seen["samples"] < samples and time.monotonic() < end:
                     time.sleep((samples - seen["samples"]) * interval + 0.5)
                     seen = json.loads(ps(server.pid, "--format", "json"))
-                print(f"$ leakguard ps {server.pid}\n{ps(server.pid)}", end="", flush=True)
+                load(port, 0, ["/report"])
+                report = ps(server.pid)
+                print(f"$ leakguard ps {server.pid}\n{report}", end="", flush=True)
                 if page:
                     page.write_text(ps(server.pid, "--format", "html"))
                     print(f"The same as a page: {page}")
@@ -51,13 +54,14 @@ def watch(app, interval, page=None):
     finally:
         server.terminate()
         server.wait()
-    return sorted(site["verdict"] for site in seen["sites"] if site["verdict"])
+    return re.findall(r"^(\w+): \d+ \w+ of ", report, re.MULTILINE)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--interval", type=float, default=0.2, help="seconds between samples")
-    parser.add_argument("--page", type=Path, help="write the leaking service's page there")
+    parser.add_argument("--page", type=Path, help="write the faulty service's page there")
     options = parser.parse_args()
     found = watch("app:app", options.interval, options.page), watch("fixed:app", options.interval)
-    sys.exit(0 if found == (["growing", "stuck"], []) else f"expected two verdicts and then none, but got {found}")
+    expected = ["blocked", "stuck", "growing", "died"], []
+    sys.exit(0 if found == expected else f"expected {expected}, but got {found}")

@@ -8,9 +8,9 @@ import time
 PATHS = ["/quote", "/order/tea", "/order/milk", "/quote", "/order/unknown"]
 
 
-def load(port, seconds):
+def load(port, seconds, paths=PATHS):
     connection, end = http.client.HTTPConnection("127.0.0.1", port, timeout=30), time.monotonic() + seconds
-    for path in itertools.cycle(PATHS):
+    for path in itertools.cycle(paths):
         connection.request("GET", path)
         connection.getresponse().read()
         if time.monotonic() > end:

@@ -279,13 +279,15 @@ os.kill(worker, 9)
 
 
 @pytest.mark.skipif(not PROVES, reason="nothing is proved without the GIL")
-def test_the_example_finds_both_leaks_and_then_none(project):
+def test_the_example_finds_its_faults_and_then_none(project):
     demo = Path(__file__).parents[2] / "examples/live/demo.py"
-    result = project.python(demo, "--interval", "0.05", "--page", "page.html")
+    result = project.python(demo, "--interval", "0.1", "--page", "page.html")
     assert result.status == 0
-    assert re.findall(r"^(\w+): \d+ tasks of (\S+)", result.output, re.MULTILINE) == [
+    assert re.findall(r"^(\w+): \d+ \w+ of (\S+)", result.output, re.MULTILINE) == [
+        ("blocked", "app.report"),
         ("stuck", "app.write_audit_log"),
         ("growing", "app.poll_prices"),
+        ("died", "app.send_receipts"),
     ]
     assert "the first leak" in (project.root / "page.html").read_text()
     assert result.last_line.endswith("no verdict")

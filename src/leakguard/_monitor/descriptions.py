@@ -9,6 +9,7 @@ from leakguard._core.findings import fields_of
 from leakguard._core.kind import Details
 from leakguard._core.ledger import Origin, Owner, Watch
 from leakguard._cpython.names import Target
+from leakguard._cpython.places import USER
 from leakguard._exempt.verdict import Tally
 from leakguard._model import Entry, Leak
 from leakguard._monitor.containers import GrowingContainer
@@ -80,8 +81,11 @@ class Describer:
         )
 
     def stall(self, stall: Stall, is_now: bool, window_began: float) -> Site:
-        """It is named after the outermost own function of the step, since a server runs every handler in one."""
-        entry = next(filter(self._lines.is_own, stall.stack), stall.at)
+        """It is named after its task's function, if that is own code. In a library's task, after the handler."""
+        users = [place for place in stall.stack if place.role == USER]
+        own = [*filter(self._lines.is_own, users)]
+        handlers = [] if own[:1] == users[:1] else [place for place in reversed(own) if place.is_async]
+        entry = next(iter((*handlers, *own)), stall.at)
         details = Details(Target(entry.function, False), stack=stall.stack)
         leak = Leak(**fields_of("blocking", Origin.without_site(Origin, ()), details, self._nobody))
         return Site(
