@@ -468,3 +468,24 @@ async def test_ps_shows_a_large_sites_lines_a_librarys_line_and_with_v_every_sta
     assert "await event.wait()" in brief
     assert "now at      site-packages/library.py:1 in library.follow\n  waiting on  asyncio.Event.wait" in brief
     assert ("await asyncio.sleep(1000)" in brief, "await asyncio.sleep(1000)" in verbose) == (False, True)
+
+
+def test_what_a_service_keeps_for_each_client_that_stays_is_not_growing(project):
+    project.write(
+        "service.py",
+        """
+        import socket, leakguard
+
+        class Client:
+            def __init__(self, connection):
+                self.connection, self.buffer, self.headers = connection, b"x" * 100_000, dict.fromkeys(range(50))
+
+        listener, clients, peers = socket.create_server(("127.0.0.1", 0)), [], []
+        with leakguard.Monitor(interval=None, window=5) as monitor:
+            for number in range(120):
+                peers.append(socket.create_connection(listener.getsockname()))
+                clients.append(Client(listener.accept()[0]))
+                assert number % 10 or not any(site.verdict for site in monitor.sample())
+        """,
+    )
+    assert project.python("service.py").status == 0

@@ -16,7 +16,7 @@ from leakguard._core.frames import OwnCode
 from leakguard._cpython import names
 from leakguard._cpython.real import Real
 from leakguard._holders import causes
-from leakguard._holders.hooks import inherits, reader_for
+from leakguard._holders.hooks import inherits, module_of_class, reader_for
 from leakguard._holders.paths import Trail
 from leakguard._holders.roots import coroutine_roots, is_tooling, module_roots, modules_in
 from leakguard._holders.walk import Walk
@@ -26,6 +26,7 @@ from leakguard._monitor.kinship import less_connections
 _LEAST_MEMORY = 2**20  # bytes that the process must have gained since the container began to grow
 _LEAST_ITEMS, _LEAST_BYTES = 100, 2**18  # one or the other, of the container's own gain
 _MOST_TRACKED = 1000
+_MOST_FOREIGN = 2  # instances of libraries' classes on the path to a container
 _EXAMINED, _MOST_OBJECTS, _DEEPEST = 10, 1000, 6  # items, and the objects near them
 _FREE_WALK, _SHARE = 0.1, 0.02  # a walk that takes more seconds of CPU than the first gets that share of the time
 _LOOP_MODULES = ("asyncio.events", "uvloop.loop")  # a loop's queues grow with the tasks, which have their own sites
@@ -40,27 +41,27 @@ class GrowingContainer(NamedTuple):
 class _Container:
     """One that has grown since it was first seen. Its items have no identity, so the newest are taken to go first."""
 
-    def __init__(self, size: int, memory: int, window: int) -> None:
-        self.first_size = self.size = size
+    def __init__(self, memory: int, window: int) -> None:
+        self.size = self.gain = 0
         self.memory_before, self.since = memory, Real.clock()
-        self.cohorts = {0: size}
+        self.cohorts: dict[int, int] = {}
         self.growth = Growth(window)
         self.path: str | None = None  # set while it has the verdict
 
-    def resize(self, number: int, size: int) -> None:
-        change, self.size = size - self.size, size
-        if change > 0:
-            self.cohorts[number] = change
-        while change < 0:
+    def change(self, number: int, items: int) -> None:
+        self.gain += items
+        if items > 0:
+            self.cohorts[number] = items
+        while items < 0 and self.cohorts:
             cohort, count = self.cohorts.popitem()
-            if (change := change + count) > 0:
-                self.cohorts[cohort] = change
+            if (items := items + count) > 0:
+                self.cohorts[cohort] = items
 
 
 class Containers:
     def __init__(self, own: OwnCode, window: int) -> None:
         self._own, self._window = own, window
-        self._sizes: dict[str, int] = {}
+        self._sizes: dict[str, tuple[int, int]] = {}  # the items on each path, and the containers that they are in
         self._tracked: dict[str, _Container] = {}
         self._memory: collections.deque[int] = collections.deque(maxlen=window + 1)
         self._next_walk, self._not_before, self._memory_at_walk = 1, 0.0, 0
@@ -87,29 +88,32 @@ class Containers:
             walk.add(module_roots(product.__contains__), product.__contains__)
             walk.add(coroutine_roots(coroutines()), product.__contains__)
             trails = walk.counted()
-            self._resize(number, {key: trail.count for key, trail in trails.items()}, is_whole=walk.is_whole)
+            self._resize(number, trails, is_whole=walk.is_whole)
             self._judge_growth(number, inbound)
             leading = {*causes(key for key, each in self._tracked.items() if each.growth.is_growing)}
             for key, container in self._tracked.items():
                 if key not in leading:
                     container.path = None
-                elif container.path is None and key in trails and self._is_leak(container, trails[key], is_instance):
-                    container.path = trails[key].holder.spell()
+                elif container.path is None and (trail := trails.get(key)) and _is_products(trail, product):
+                    container.path = trail.holder.spell() if self._is_leak(container, trail, is_instance) else None
         cost = time.thread_time() - began
         self._next_walk, self._memory_at_walk = number + fifth_of(self._window), memory
         self._not_before = Real.clock() + cost / _SHARE if cost > _FREE_WALK else 0
 
-    def _resize(self, number: int, sizes: dict[str, int], *, is_whole: bool) -> None:
-        for key, size in sizes.items():
-            before = self._sizes.get(key, size)
-            if size > before and key not in self._tracked and len(self._tracked) < _MOST_TRACKED:
-                self._tracked[key] = _Container(before, self._memory_at_walk, self._window)
-        for key, container in [*self._tracked.items()]:
-            if key in sizes or is_whole:
-                container.resize(number, sizes.get(key, 0))
-            if container.size <= container.first_size:
-                del self._tracked[key]
-        self._sizes = sizes
+    def _resize(self, number: int, trails: dict[str, Trail], *, is_whole: bool) -> None:
+        earlier = self._sizes
+        self._sizes = {key: (trail.count, len(trail.holder.objects)) for key, trail in trails.items()}
+        for key, (size, containers) in self._sizes.items():
+            size_before, containers_before = earlier.get(key, (size, containers))
+            # Items that came inside new containers are the growth of whatever holds those.
+            change = 0 if containers > containers_before else size - size_before
+            if change > 0 and key not in self._tracked and len(self._tracked) < _MOST_TRACKED:
+                self._tracked[key] = _Container(self._memory_at_walk, self._window)
+            if (container := self._tracked.get(key)) is not None:
+                container.size = size
+                container.change(number, change)
+        tracked = self._tracked.items()
+        self._tracked = {key: each for key, each in tracked if each.gain > 0 and (key in trails or not is_whole)}
 
     def _judge_growth(self, number: int, inbound: Cohorts) -> None:
         for container in self._tracked.values():
@@ -119,12 +123,18 @@ class Containers:
     def _is_leak(self, container: _Container, trail: Trail, is_instance: Callable[[object], bool]) -> bool:
         if self._memory[-1] <= self._memory[0] or self._memory[-1] - container.memory_before < _LEAST_MEMORY:
             return False
-        gain, items = container.size - container.first_size, _newest_items(trail)
+        gain, items = container.gain, _newest_items(trail)
         near = [*_near(items, is_instance)]
         # A mapping gives two objects for each item. Far more instances than items means that they reach a registry.
         if len(items) / 4 <= sum(map(is_instance, near)) <= 3 * len(items) and items:
             return False
         return gain >= _LEAST_ITEMS or gain * sum(map(_size_of, near)) >= _LEAST_BYTES * max(len(items) / 2, 1)
+
+
+def _is_products(trail: Trail, product: frozenset[str]) -> bool:
+    """Whether product code has it nearly at hand, as in `app.state.cache`, and not deep inside a library."""
+    modules = (module_of_class(type(each.objects[0])) for each in trail.holder.lineage()[:-1] if each.objects)
+    return sum(module not in product and module != "builtins" for module in modules) <= _MOST_FOREIGN
 
 
 def _newest_items(trail: Trail) -> list[object]:
