@@ -15,7 +15,8 @@ import pytest
 import uvloop
 
 import leakguard
-from leakguard._waits.hooks.stuck import is_main, stuck
+from leakguard._waits.awaits import is_main
+from leakguard._waits.stuck import stuck
 
 FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 proves = pytest.mark.skipif(FREE_THREADED, reason="reference counts are not exact without the GIL")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from leakguard._core.ledger import Origin
-from leakguard._waits.hooks.stuck import Proof, prove
+from leakguard._waits.stuck import Proof, prove
 
 T = TypeVar("T")
 _OLDEST = 3  # of each site are always tried, since whatever is stuck soon becomes the oldest

@@ -18,6 +18,7 @@ from leakguard._kinds.thread import Threads
 from leakguard._kinds.thread import hooks as threads
 from leakguard._monitor import hooks
 from leakguard._monitor.lines import LinePicker
+from leakguard._waits import awaits
 
 Locate = Callable[[Any], FrameType | None]
 
@@ -118,7 +119,7 @@ class _AsyncioTaskReader(_TaskReader):
         # A generic target's variables are not read. Up to Python 3.12, that would keep their values alive.
         target = names.Target(origin.tally.function, True)
         details = describe_coroutine(self.coroutine_of(thing), target, thing.get_name())
-        return details._replace(waiting_on=details.waiting_on or tasks.awaited_future(thing))
+        return details._replace(waiting_on=details.waiting_on or awaits.awaited_future(thing))
 
 
 class _TrioTaskReader(_TaskReader):

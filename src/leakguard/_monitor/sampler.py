@@ -30,7 +30,7 @@ from leakguard._monitor.proofs import Effort, Proofs
 from leakguard._monitor.site import Overview, Point, Site, Usage
 from leakguard._monitor.tracked import SiteKey, TrackedSite
 from leakguard._monitor.waits import Waits
-from leakguard._waits.hooks import stuck
+from leakguard._waits import awaits
 
 _KINDS = frozenset({"resource", "lock"})  # beside those that every session has
 _RUN_FOR_EVER = ("asyncio.Future", "asyncio.Event.wait")
@@ -235,7 +235,7 @@ class Sampler:
         self._proofs.update([site.alive for site in provable], effort, pause)
         for site in provable:
             site.stuck = self._proofs.stuck(site.alive)
-            if len(site.stuck) == 1 and stuck.is_main(site.stuck[0]()):
+            if len(site.stuck) == 1 and awaits.is_main(site.stuck[0]()):
                 details = waits.details(site.stuck[0])
                 if details is not None and details.waiting_on in _RUN_FOR_EVER:
                     site.stuck = []  # it is how a program waits for Ctrl-C
