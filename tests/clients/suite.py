@@ -11,6 +11,8 @@ import aiohttp.web
 import asyncpg
 import grpc
 import httpx
+import httpx2
+import psycopg_pool
 import pytest
 import redis.asyncio
 import sqlalchemy
@@ -25,6 +27,13 @@ ports = types.SimpleNamespace()
 kept = []
 
 
+async def greet(peer):
+    if peer.request.path == "/once":
+        await peer.send("hello")
+    else:
+        await peer.wait_closed()
+
+
 async def serve(ready, stop):
     runner = aiohttp.web.AppRunner(aiohttp.web.Application(), shutdown_timeout=0.1)
     await runner.setup()
@@ -32,9 +41,7 @@ async def serve(ready, stop):
     rpc = grpc.aio.server()
     ports.http, ports.grpc = runner.addresses[0][1], rpc.add_insecure_port("127.0.0.1:0")
     await rpc.start()
-    async with websockets.asyncio.server.serve(
-        lambda peer: peer.wait_closed(), "127.0.0.1", 0, close_timeout=0.1
-    ) as ws:
+    async with websockets.asyncio.server.serve(greet, "127.0.0.1", 0, close_timeout=0.1) as ws:
         ports.ws = ws.sockets[0].getsockname()[1]
         ready.set()
         await asyncio.to_thread(stop.wait)
@@ -73,6 +80,11 @@ async def open_aiohttp():
 
 async def open_httpx():
     client = httpx.AsyncClient(trust_env=False, verify=False)
+    return lambda: client.get(f"http://127.0.0.1:{ports.http}"), client.aclose
+
+
+async def open_httpx2():
+    client = httpx2.AsyncClient(trust_env=False, verify=False)
     return lambda: client.get(f"http://127.0.0.1:{ports.http}"), client.aclose
 
 
@@ -115,6 +127,36 @@ async def open_sqlalchemy():
             await session.execute(sqlalchemy.text("select 1"))
 
     return select, engine.dispose
+
+
+async def open_sqlalchemy_psycopg():
+    engine = sqlalchemy.ext.asyncio.create_async_engine(f"postgresql+psycopg{POSTGRES}?client_encoding=utf8")
+
+    async def select():
+        async with engine.execution_options(isolation_level="AUTOCOMMIT").connect() as connection:
+            await connection.execute(sqlalchemy.text("select 1"))
+
+    return select, engine.dispose
+
+
+async def open_psycopg_pool():
+    await (pool := psycopg_pool.AsyncConnectionPool(f"postgresql{POSTGRES}", min_size=2, open=False)).open(wait=True)
+
+    async def select():
+        async with pool.connection() as connection:
+            await connection.execute("select 1")
+
+    return select, pool.close
+
+
+async def open_psycopg_sync_pool():
+    pool = psycopg_pool.ConnectionPool(f"postgresql{POSTGRES}", min_size=2, open=True)
+
+    async def select():
+        with pool.connection() as connection:
+            connection.execute("select 1")
+
+    return select, lambda: asyncio.to_thread(pool.close)
 
 
 async def open_grpc():
@@ -176,3 +218,19 @@ async def test_closes_its_client_of_a_shared_pool():
     await redis.asyncio.Redis(connection_pool=pool).ping()
     gc.collect()
     await pool.aclose()
+
+
+@pytest.mark.parametrize("fate", ["abandoned", "closed", "read_to_its_end"])
+async def test_server_closes_first(fate):
+    websocket = await websockets.asyncio.client.connect(f"ws://127.0.0.1:{ports.ws}/once", proxy=None)
+    assert await websocket.recv() == "hello"
+    await websocket.connection_lost_waiter
+    if fate == "closed":
+        await websocket.close()
+    elif fate == "read_to_its_end":
+        assert [message async for message in websocket] == []
+
+
+async def test_a_refused_handshake():
+    with pytest.raises(websockets.InvalidStatus):
+        await websockets.asyncio.client.connect(f"ws://127.0.0.1:{ports.http}", proxy=None)

@@ -59,7 +59,7 @@ def test_they_are_found_when_asked_for(project):
 
 def test_they_are_ignored_otherwise(project):
     project.tests(SUITE)
-    assert project.run().leaks == []
+    assert {leak["kind"] for leak in project.run().leaks} == {"resource"}  # the loop and its connection
 
 
 def test_a_list_of_kinds_replaces_the_default(project):

@@ -11,7 +11,7 @@ import uvloop
 
 import leakguard
 
-KINDS = "--leakguard-kinds=default,resource,timer"
+KINDS = "--leakguard-kinds=default,timer"
 LOOPS = """
     import socket, uvloop
 
@@ -107,7 +107,7 @@ def test_what_is_collected_unclosed_is_found(project):
     @pytest.mark.parametrize("module", [asyncio, uvloop])
     def test_loop(module):
         module.new_event_loop().close()
-        module.new_event_loop()
+        module.new_event_loop().run_until_complete(asyncio.sleep(0))
         gc.collect()
     """
     )
@@ -171,6 +171,76 @@ def test_runners_loops_and_a_loop_in_a_thread_are_no_resources(project):
     """)
     result = project.run(KINDS, "--leakguard-scope=test", "--leakguard-grace=0.2")
     assert [(leak["test"], leak["kind"]) for leak in result.leaks] == [("test_it.py::test_thread", "thread")]
+
+
+def test_which_loops_are_findings(project):
+    project.write("app.py", "import asyncio\nloop = asyncio.new_event_loop()")
+    project.tests("""
+        import tornado.ioloop
+
+        def test_never_ran():
+            kept.append(asyncio.new_event_loop())
+            asyncio.new_event_loop()
+            gc.collect()
+
+        def test_kept_by_an_import():
+            import app
+            app.loop.run_until_complete(asyncio.sleep(0))
+
+        def test_tornados_own():
+            asyncio.set_event_loop(None)
+            tornado.ioloop.IOLoop.current().run_sync(lambda: None)
+
+        async def test_made_in_a_task():
+            kept.append(loop := asyncio.new_event_loop())
+            await asyncio.to_thread(loop.run_until_complete, asyncio.sleep(0))
+    """)
+    (leak,) = project.run().leaks
+    assert (leak["origin"]["function"], leak["likely_fix"]) == ("test_it.test_made_in_a_task", "loop.close()")
+
+
+def test_what_a_closed_server_accepted_is_found_on_a_proactor_loop(project):
+    """Windows' loop and transports are the real ones. Only the system's completion port is simulated."""
+    project.tests("""
+        import asyncio.proactor_events, select, socket
+
+        class Proactor:
+            def __init__(self): self.waiting = {}
+            def set_loop(self, loop): self.loop = loop
+            def accept(self, sock): return self.when_readable(sock, sock.accept)
+            def recv(self, sock, size): return self.when_readable(sock, lambda: sock.recv(size))
+            def recv_into(self, sock, buffer): return self.when_readable(sock, lambda: sock.recv_into(buffer))
+            def _stop_serving(self, sock): pass
+            def close(self): pass
+
+            def when_readable(self, sock, call):
+                self.waiting[sock] = self.loop.create_future(), call
+                return self.waiting[sock][0]
+
+            def select(self, timeout):
+                self.waiting = {sock: each for sock, each in self.waiting.items() if not each[0].done()}
+                for sock in select.select(list(self.waiting), [], [], timeout)[0]:
+                    future, call = self.waiting.pop(sock)
+                    future.set_result(call())
+                return []
+
+        @pytest.mark.parametrize("fate", ["kept", "closed"])
+        def test_it(fate):
+            async def main():
+                accepted = asyncio.get_running_loop().create_future()
+                listener = socket.create_server(("127.0.0.1", 0))
+                server = await asyncio.start_server(lambda reader, writer: accepted.set_result(writer), sock=listener)
+                kept.extend([socket.create_connection(listener.getsockname()), await accepted])
+                server.close()
+                if fate == "closed":
+                    kept[-1].close()
+
+            loop = asyncio.proactor_events.BaseProactorEventLoop(Proactor())
+            kept.append(loop)
+            loop.run_until_complete(main())
+            loop.close()
+    """)
+    assert found(project.run("--leakguard-grace=0")) == [("test_it[kept]", "_ProactorSocketTransport")]
 
 
 def test_a_client_counts_once_and_answers_for_its_connections(project):
@@ -389,7 +459,7 @@ async def test_a_block_raises():
 
 
 def test_baseline_shards_formats_and_prune(project):
-    leak = "def test_{}(): kept.append(asyncio.new_event_loop())\n".format
+    leak = "def test_{}(): asyncio.new_event_loop().run_until_complete(asyncio.sleep(0))\n".format
     project.tests(leak("old"))
     assert project.run(KINDS, "--leakguard-baseline").status == 0
     (entry,) = tomllib.loads((project.root / "exemptions.toml").read_text())["exemption"]

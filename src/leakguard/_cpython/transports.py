@@ -3,11 +3,10 @@
 import asyncio
 import asyncio.sslproto
 import gc
-import math
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -21,6 +20,7 @@ _PIPES = ("connect_read_pipe", "connect_write_pipe")
 _UNIX = ("create_unix_connection", "create_unix_server")
 _PACKAGES = ("asyncio", *loops.COMPILED)
 _NEAR = 12  # frames between a finaliser and the `close` that it leads to
+_PROACTORS: weakref.WeakKeyDictionary[Any, weakref.WeakValueDictionary[int, Any]] = weakref.WeakKeyDictionary()
 
 
 def hook_openers(patches: Patches, cls: type, opened: Callable[[Any, Any], None]) -> None:
@@ -49,9 +49,29 @@ def hook_openers(patches: Patches, cls: type, opened: Callable[[Any, Any], None]
 
 def hook_closers(patches: Patches, closing: Callable[[Any], None]) -> None:
     """Call `closing` before a connection of asyncio's is closed. uvloop's are compiled, and cannot be patched."""
-    for cls in (vars(asyncio.selector_events)["_SelectorTransport"], asyncio.sslproto._SSLProtocolTransport):
+
+    def hook(cls: type) -> None:
         for name in ("close", "abort"):
-            patches.before(cls, name, closing)
+            if hasattr(cls, name):  # the proactor's `abort` is on a subclass
+                patches.before(cls, name, closing)
+
+    for cls in (vars(asyncio.selector_events)["_SelectorTransport"], asyncio.sslproto._SSLProtocolTransport):
+        hook(cls)
+    patches.when_imported(
+        "asyncio.proactor_events", "the proactor loop's connections", lambda it: hook(it._ProactorBasePipeTransport)
+    )
+
+
+def hook_proactor(patches: Patches) -> None:
+    """Windows' proactor loop keeps no list of its transports, so `on_loop` needs one of ours."""
+
+    def made(result: None, args: tuple[Any, ...], kwargs: object) -> None:
+        _PROACTORS.setdefault(args[0]._loop, weakref.WeakValueDictionary())[id(args[0])] = args[0]
+
+    def imported(module: Any) -> None:
+        patches.after(module._ProactorBasePipeTransport, "__init__", made)
+
+    patches.when_imported("asyncio.proactor_events", "the proactor loop's connections", imported)
 
 
 def is_in_finaliser(frame: FrameType | None) -> bool:
@@ -116,6 +136,10 @@ def protocol_of(transport: Any) -> object:
     return _above_tls(transport).get_protocol()
 
 
+def protocol_name(transport: Any) -> str:
+    return names.class_name(type(protocol_of(transport)))
+
+
 def address(thing: Any, end: str) -> str | None:
     """`end` is "sockname" or "peername"."""
     try:
@@ -128,33 +152,29 @@ def address(thing: Any, end: str) -> str | None:
 def on_loop(loop: Any) -> list[Any]:
     """The transports that it knows of, accepted ones included."""
     held = gc.get_referents(loop) if loops.is_compiled(loop) else [getattr(loop, "_transports", None)]
-    registry = next((each for each in held if type(each) is weakref.WeakValueDictionary), None)
+    registry = next((each for each in held if type(each) is weakref.WeakValueDictionary), _PROACTORS.get(loop))
     return [each for ref in registry.valuerefs() if (each := ref()) is not None] if registry else []
 
 
-def accepted_by(server: object, loop: object) -> Iterator[Any]:
-    return (each for each in on_loop(loop) if _part(each, "_server", "Server".__eq__) is server)
+def server_of(transport: Any) -> object:
+    """The server that accepted it, if any."""
+    return _part(transport, "_server", "Server".__eq__)
+
+
+def handler_of(transport: Any) -> object:
+    """The task that serves an accepted connection, for `start_server`, aiohttp and websockets."""
+    tasks = (names.stored(protocol_of(transport), name) for name in ("_task", "_task_handler", "handler_task"))
+    return next((task for task in tasks if task is not None), None)
 
 
 def are_passive(loop: Any) -> bool:
     """Whether the loop's protocols only keep what arrives for a task, so that no message makes them close anything."""
     passive = ("asyncio.protocols.", "asyncio.streams.", "anyio.", "aiohttp.client_proto.", "asyncpg.")
     return all(
-        not each.is_closing() and names.class_name(type(protocol_of(each))).startswith(passive)
+        not each.is_closing() and protocol_name(each).startswith(passive)
         for each in on_loop(loop)
         if each.get_protocol() is not None
     )
-
-
-def next_timer_in(loop: Any) -> float:
-    """Seconds until its next timer. 0 if it does not show."""
-    timers: list[Any] | None
-    if loops.is_compiled(loop):
-        timers = [each for held in gc.get_referents(loop) if type(held) is set for each in held]
-    elif (timers := getattr(loop, "_scheduled", None)) is None:
-        return 0
-    times = [each.when() for each in timers if type(each).__name__ == "TimerHandle" and not each.cancelled()]
-    return float(min(times, default=math.inf) - loop.time())
 
 
 class Descriptor:
@@ -165,13 +185,13 @@ class Descriptor:
     def __init__(self, transport: Any) -> None:
         socket = transport.get_extra_info("socket")
         self._number = -1 if socket is None else socket.fileno()
-        self._inode = self._look()
+        self._inode = self._read_inode()
 
-    def _look(self) -> int | None:
+    def _read_inode(self) -> int | None:
         try:
             return int(self._fstat(self._number).st_ino)
         except OSError:
             return None
 
     def is_open(self) -> bool:
-        return bool(self._inode) and self._look() == self._inode
+        return bool(self._inode) and self._read_inode() == self._inode

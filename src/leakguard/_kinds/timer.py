@@ -2,19 +2,28 @@
 
 import weakref
 from asyncio import BaseEventLoop
+from types import FrameType
 from typing import Any
 
 from leakguard._core.kind import Kind, Living
 from leakguard._core.ledger import Origin
 from leakguard._core.session import Session
 from leakguard._cpython import loops, names
-from leakguard._cpython.places import USER, role_of
+from leakguard._cpython.places import USER, module_of, role_of
 from leakguard._cpython.real import getframe
-from leakguard._kinds.resource import hooks as clients
+
+# Their timers are their own housekeeping, such as a sweep of idle connections.
+_CLIENTS = ("aiohttp.", "asyncpg.", "redis.", "uvicorn.protocols.", "websockets.")
 
 
 def kinds(session: Session) -> list[Kind]:
     return [Timers(session)]
+
+
+def _only_forwards(frame: FrameType) -> bool:
+    """Whether it is `call_later`, or a wrapper that this kind or another has put around it."""
+    is_ours = role_of(frame) != USER and module_of(frame).startswith("leakguard._")
+    return is_ours or frame.f_code.co_name == "call_later"
 
 
 class _Scheduled(Origin):
@@ -37,11 +46,12 @@ class Timers(Living[_Scheduled]):
         )
 
     def _scheduled(self, handle: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        caller = getframe(2)
-        while caller.f_code.co_name in ("call_later", "timed_call") and caller.f_back is not None:
+        caller = getframe(1)
+        while caller.f_back is not None and _only_forwards(caller):
             caller = caller.f_back
         # The timer inside `asyncio.sleep` or a timeout is part of the task that waits on it.
-        if role_of(caller) == USER and type(handle).__name__ == "TimerHandle" and not clients.is_housekeeping(caller):
+        is_users = role_of(caller) == USER and not module_of(caller).startswith(_CLIENTS)
+        if is_users and type(handle).__name__ == "TimerHandle":
             target = loops.callback_behind(args[2] if len(args) > 2 else kwargs["callback"], args[3:])
             origin = self.session.origins.trace(_Scheduled, handle)
             origin.loop, origin.named = weakref.ref(args[0]), target._replace(bound_to=None)
