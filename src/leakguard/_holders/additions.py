@@ -29,7 +29,7 @@ class Addition:
 
     def __init__(self, key: str, region: Region, adder: Adder | None) -> None:
         self.key, self.region, self.adder = key, region, adder
-        self._trail = trail = region.latest.trails[key]
+        self.trail = trail = region.latest.trails[key]
         self.path = trail.holder.spell()
         self.number = trail.count - (before.count if (before := region.earlier.trails.get(key)) else 0)
         items = list(itertools.islice(_members(trail), _MOST_SEARCHED))
@@ -52,7 +52,7 @@ class Addition:
         notable = (each for test in tests for each in self.added if test(each.thing))
         if (shown := next(notable, None)) is not None:
             return f"{text}: {shown.trail.spell()} → {_type_name(shown.thing)}"
-        return f"{text}: {self.path}{ITEMS if self._trail.is_items else ''} → {first}"
+        return f"{text}: {self.path}{ITEMS if self.trail.is_items else ''} → {first}"
 
     def close(self) -> None:
         self._walk.close()

@@ -10,12 +10,12 @@ from leakguard._cpython.places import Place
 from leakguard._cpython.real import Real
 from leakguard._holders.adders import Adders
 from leakguard._holders.additions import Addition, probe_for
-from leakguard._holders.scene import Scene
+from leakguard._holders.scene import PATHS, Scene
 from leakguard._holders.search import causes, grown_since
 from leakguard._holders.walk import LEVELS_OFF_WITHIN
 from leakguard._model import Leak
 
-_FEW = 4  # rounds after the first. A chain needs three links before it has a size.
+_FEW = 4  # rounds after the first, while new paths appear. A chain needs three links before it has a size.
 # A count that falls back within the limit fails to rise between some two of these, whatever its period.
 _CHECKS = (20, 40, 100, LEVELS_OFF_WITHIN)
 # The last rounds are spread over time, so that work which is still in flight can end.
@@ -49,10 +49,14 @@ class Judgement(Protocol):
 class Rounds:
     """Run a round for each value of `schedule`, after waiting for that many seconds. Close it when a round fails."""
 
-    def __init__(self, scene: Scene, judgement: Judgement, warmed_up: Callable[[], None]) -> None:
+    def __init__(
+        self, scene: Scene, judgement: Judgement, warmed_up: Callable[[], None], proven: frozenset[str] = frozenset()
+    ) -> None:
+        """`warmed_up` is called after the first round. If any keys are `proven`, a few rounds reproduce just those."""
+        self.proven = proven
         self.found: list[Growth] = []
         self.undecided: list[Growth] = []  # they grew for as long as the rounds went on
-        self.examined: list[str] = []  # the keys of the suspects that took more than a few rounds
+        self.examined: frozenset[str] = frozenset()  # the keys of the suspects that took more than a few rounds
         self.count = 0
         self._scene, self._judgement, self._warmed_up = scene, judgement, warmed_up
         self._shared: dict[str, set[str]] = {}  # for each key, the others that hold the same new objects
@@ -60,16 +64,19 @@ class Rounds:
     def schedule(self) -> Generator[float]:
         yield from self._run(1)
         self._warmed_up()
-        sizes, grown = self._scene.measure(), set[str]()
+        sizes = self._scene.measure()
         for _ in range(_FEW):
             yield from self._run(1)
             before, sizes = sizes, self._scene.measure()
-            if not (grown := grown_since(before, sizes)):
-                return
-        if keys := [key for key in causes(grown - {""}) if self._is_candidate(key)]:
+            if PATHS not in (grown := grown_since(before, sizes)):
+                break
+        if keys := [key for key in causes(grown - {PATHS}) if self._is_candidate(key)]:
             self.undecided = yield from self._examine(keys)
-            self.examined = keys
-            yield from self._confirm()
+            self.examined = frozenset(keys)
+            if not self.proven:
+                yield from self._confirm()
+            self.found = _one_for_each_cause([each for each in self.undecided if each.key in self.proven], self._shared)
+            self.undecided = [] if self.proven else self.undecided
 
     def _run(self, rounds: int, pace: float = 0) -> Generator[float]:
         for _ in range(rounds):
@@ -120,7 +127,7 @@ class Rounds:
                 _LAST_ROUNDS, _SLOW_PACE if any(each.may_end for each in self.undecided) else _QUICK_PACE
             )
             self._keep_rising(sizes, since)
-        self.found, self.undecided = _one_for_each_cause(self.undecided, self._shared), []
+        self.proven = frozenset(growth.key for growth in self.undecided)
 
     def _measure(self) -> dict[str, int]:
         if not self.undecided:

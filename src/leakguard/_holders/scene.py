@@ -13,13 +13,17 @@ from leakguard._holders.paths import ITEMS, Trail
 from leakguard._holders.roots import Root, is_library, loaded_modules, module_roots, modules_in, unset_globals
 from leakguard._holders.walk import Walk
 
+PATHS = ""  # the key for the number of paths
+
 
 class Survey:
     """One walk, with a fast test of whether another would find the same."""
 
     def __init__(self, walk: Walk, roots: list[Root]) -> None:
         self.walk, self.trails, self._roots = walk, walk.counted(), _identities(roots)
-        things = [thing for trail in walk.trails() for thing in trail.objects]
+        trails = list(walk.trails())
+        self.paths = len(trails)
+        things = [thing for trail in trails for thing in trail.objects]
         self._sizers = [sizer for sizer in map(hooks.sizer, things) if sizer is not None]
         # A large container is only measured: to list its items could cost more than the walk did.
         self._owners = [thing for thing in things if (sizer := hooks.sizer(thing)) is None or sizer() < 10_000]
@@ -159,12 +163,12 @@ class Scene:
         self.is_whole = True
 
     def measure(self) -> dict[str, int]:
-        """The size of each container and chain, by its key. The key "" counts every object."""
+        """The size of each container and chain, by its key."""
         self._suspects.update({id(root.thing): root for root in self._modules.grown()})
         surveys = [region.survey() for region in self.regions]
         self.is_whole &= self._modules.is_whole and all(survey.walk.is_whole for survey in surveys)
         sizes = {key: trail.count for survey in surveys for key, trail in survey.trails.items()}
-        return sizes | {"": sum(survey.walk.reached for survey in surveys)}
+        return sizes | {PATHS: sum(survey.paths for survey in surveys)}
 
     def region_of(self, key: str) -> Region | None:
         return next((region for region in self.regions if key in region.latest.trails), None)

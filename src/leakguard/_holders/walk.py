@@ -37,7 +37,6 @@ class Walk:
     ) -> None:
         self.roots: dict[str, Trail] = {}
         self.is_whole = True  # False once it has left something out for lack of time
-        self.reached = 0
         self._pause, self._skips = pause, skips
         self._work = self._paused_at = self._limit = 0
         # A module's attributes are reached by their own names or not at all.
@@ -124,7 +123,6 @@ class Walk:
         if self._reader(type(thing)) is None or (is_a(thing, type) and not self._is_entered(thing)):
             return
         self._seen.add(id(thing))
-        self.reached += 1
         trail.objects.append(thing)
         self._queue.append((trail, thing))
 

@@ -37,11 +37,13 @@ class Repeat(NamedTuple):
     test_file: str
     settled: frozenset[str]  # the paths and keys of holders that need no further trial
     leaked_at: frozenset[Frame]  # the origins of the run's other leaks
+    proven: frozenset[str] = frozenset()  # keys that have outgrown the limit, and need only be seen to grow again
 
 
 class Notes(NamedTuple):
     gap: str | None  # why growth may have been missed. Another process would do no better, so it is no `untried`.
-    acquitted: list[str]
+    proven: frozenset[str] = frozenset()
+    acquitted: frozenset[str] = frozenset()
 
 
 def conduct(runner: TrialRunner) -> None:
@@ -52,8 +54,8 @@ def conduct(runner: TrialRunner) -> None:
         cleared = (key for key, times in acquittals.items() if times >= _MOST_ACQUITTALS)
         spec = Repeat(is_body, test.file, frozenset(map(str, (*runner.reported, *cleared))), leaked_at)
         result = runner.run(test, spec)
-        runner.report(test, spec, result, "", lambda leak: leak.held_by)
-        notes = result.notes or Notes(result.untried, [])
+        notes: Notes = result.notes or Notes(result.untried)
+        runner.report(test, spec._replace(proven=notes.proven), result, "", lambda leak: leak.held_by)
         acquittals.update(notes.acquitted)
         return notes.gap
 
@@ -84,29 +86,31 @@ class _Heap:
         self.modules.index(afresh=self.trials in _REINDEXED_AT)
 
 
-_heap_of: Callable[[Rerun], _Heap] = functools.cache(_Heap)
+_heap: _Heap | None = None
 
 
 def perform(rerun: Rerun, spec: Repeat) -> Result:
-    return _repeat_body(rerun, spec) if spec.is_body else _repeat_whole(rerun, spec)
+    global _heap
+    _heap = _heap or _Heap(rerun)
+    return _repeat_body(rerun, spec, _heap.modules) if spec.is_body else _repeat_whole(rerun, spec, _heap)
 
 
-def _repeat_whole(rerun: Rerun, spec: Repeat) -> Result:
-    heap = _heap_of(rerun)
+def _repeat_whole(rerun: Rerun, spec: Repeat, heap: _Heap) -> Result:
     with contextlib.closing(Scene(heap.modules)) as scene:
-        rounds = Rounds(scene, Rules(rerun, scene, spec.settled), heap.index)
+        rounds = Rounds(scene, Rules(rerun, scene, spec.settled), heap.index, spec.proven)
         return _result(rerun, scene, rounds, None if _play(rounds, rerun.run) else _NOT_TWICE)
 
 
-def _repeat_body(rerun: Rerun, spec: Repeat) -> Result:
+def _repeat_body(rerun: Rerun, spec: Repeat, modules: Modules) -> Result:
     results: list[Result | Exception] = []
 
     def body(call: Callable[[], bool], fixtures: Mapping[str, object]) -> None:
-        modules = _heap_of(rerun).modules
         try:
             roots = functools.partial(_fixture_roots, rerun, fixtures, _module_of(rerun.watch.own.root, spec.test_file))
             with contextlib.closing(Scene(modules, roots)) as scene:
-                rounds = Rounds(scene, BodyRules(rerun, scene, spec.settled, spec.leaked_at), modules.index)
+                rounds = Rounds(
+                    scene, BodyRules(rerun, scene, spec.settled, spec.leaked_at), modules.index, spec.proven
+                )
                 results.append(
                     result := _result(rerun, scene, rounds, None if _play(rounds, call) else _BODY_NOT_TWICE)
                 )
@@ -139,9 +143,8 @@ def _result(rerun: Rerun, scene: Scene, rounds: Rounds, failure: str | None) -> 
     if rounds.undecided:
         paths = ", ".join(growth.path for growth in rounds.undecided)
         gap = f"{paths} grew with each round, but the test {'failed' if failure else 'was too slow'} before the last"
-    decided = {growth.key for growth in rounds.found}
-    acquitted = [key for key in rounds.examined if key not in decided]
-    return Result(tuple(growth.leak(rerun.watch.frames) for growth in rounds.found), notes=Notes(gap, acquitted))
+    notes = Notes(gap, rounds.proven, frozenset() if rounds.undecided else rounds.examined - rounds.proven)
+    return Result(tuple(growth.leak(rerun.watch.frames) for growth in rounds.found), notes=notes)
 
 
 @functools.lru_cache(maxsize=1)
@@ -154,7 +157,7 @@ def _fixture_roots(rerun: Rerun, fixtures: Mapping[str, object], test_module: fr
     for name, value in fixtures.items():
         if name == "self" and (read := hooks.reader_for(type(value))) is not None:
             yield from (Root(name + label, each) for label, each in read(value).named)  # a walk skips a `TestCase`
-        elif not name.startswith("_"):
+        elif not name.startswith("_") and not activity.is_loop(value):
             yield Root(name, value)
     for root in module_roots(test_module.__contains__):
         if type(root.thing) is not types.FunctionType and not is_a(root.thing, type):
