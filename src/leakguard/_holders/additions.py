@@ -41,15 +41,20 @@ class Addition:
         self.things = [thing for thing, _ in self.added]
         self.items = new[:_NEWEST] or items[:_NEWEST]
 
+    @property
+    def is_in_cache(self) -> bool:
+        """A `functools` cache adds its entry from C, so the line that called it seems to."""
+        return any(map(hooks.is_cache, self.trail.holder.objects))
+
     def is_old(self, thing: object) -> bool:
         """Whether it was held before the round."""
         return self.region.earlier.walk.has_reached(thing)
 
     def words(self, *tests: Callable[[object], bool]) -> str:
-        """They end with the nearest new object that passes the first of `tests` that any passes."""
+        """They end with the nearest new object that passes a test. An earlier test wins over a later one."""
         number, first = self.number, _type_name(self.items[0]) if self.items else "item"
         text = f"each round adds {number:,} {first}{'' if number == 1 else ' objects'}"
-        notable = (each for test in tests for each in self.added if test(each.thing))
+        notable = (each for test in (*tests, _has_a_telling_class) for each in self.added if test(each.thing))
         if (shown := next(notable, None)) is not None:
             return f"{text}: {shown.trail.spell()} → {_type_name(shown.thing)}"
         return f"{text}: {self.path}{ITEMS if self.trail.is_items else ''} → {first}"
@@ -57,6 +62,10 @@ class Addition:
     def close(self) -> None:
         self._walk.close()
         self.added, self.things, self.items = [], [], []
+
+
+def _has_a_telling_class(thing: object) -> bool:
+    return hooks.module_of_class(type(thing)) not in ("builtins", "functools", "collections")
 
 
 def _type_name(thing: object) -> str:

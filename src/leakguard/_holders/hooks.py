@@ -138,6 +138,10 @@ def file_of_class(cls: type) -> str:
     return file if type(file) is str else ""
 
 
+def is_cache(thing: object) -> bool:
+    return type(thing) is _LRU_CACHE
+
+
 def declared_bound(named: Named) -> int:
     """The `maxsize` or the like among an object's attributes or a closure's variables, or 0."""
     return max([value for label, value in named if type(value) is int and _BOUND.search(label)] or [0])
@@ -148,7 +152,7 @@ def sizer(container: object) -> Callable[[], int] | None:
     for base in (dict, list, set, collections.deque):
         if is_a(container, base):
             return types.MethodType(base.__len__, container)
-    if type(container) is _LRU_CACHE:
+    if is_cache(container):
         return lambda: int(_LRU_CACHE.cache_info(container).currsize)
     if inherits(type(container), weakref.WeakKeyDictionary):
         return sizer(object.__getattribute__(container, "data"))

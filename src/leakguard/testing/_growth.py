@@ -113,5 +113,5 @@ class _AnyGrowth:
     def growth(self, addition: Addition) -> Growth:
         things = addition.things
         origin = addition.adder.place if addition.adder else activity.started_at(things, self._own)
-        left = addition.words(lambda thing: self.is_own(hooks.file_of_class(type(thing))), activity.is_worker)
+        left = addition.words(lambda thing: self.is_own(hooks.file_of_class(type(thing))))
         return Growth(addition.key, addition.path, left, origin, any(map(activity.may_end, things)))

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from leakguard._cpython.names import code_of, is_a, is_coroutine
@@ -33,15 +33,18 @@ class Rules:
     def growth(self, addition: Addition) -> Growth | None:
         adder = addition.adder
         is_fed = adder is not None and any(map(self._is_product, adder.files))
-        if adder is not None and adder.is_direct and not is_fed:
+        if adder is not None and adder.is_direct and not is_fed and not addition.is_in_cache:
             return None  # the test itself puts them there
         if addition.region is self._scene.libraries and not is_fed and not self._holds_product(addition):
             return None
         return self._growth(addition, adder.place if adder else self._started_at(addition))
 
     def _growth(self, addition: Addition, origin: Place | None) -> Growth:
-        left = addition.words(self._is_products_object, activity.is_worker, activity.is_resource)
+        left = addition.words(*self._notable())
         return Growth(addition.key, addition.path, left, origin, any(map(activity.may_end, addition.things)))
+
+    def _notable(self) -> list[Callable[[object], bool]]:
+        return [self._is_products_object]
 
     def _started_at(self, addition: Addition) -> Place | None:
         return activity.started_at(addition.things, self._rerun.watch.own)
@@ -78,6 +81,9 @@ class BodyRules(Rules):
             return self._growth(addition, added_at or started_at)
         is_reported = self._rerun.watch.frames.of(lines[-1]) in self._leaked_at
         return None if is_reported or not self._serves_fixture(addition) else self._growth(addition, lines[-1])
+
+    def _notable(self) -> list[Callable[[object], bool]]:
+        return [activity.is_worker, activity.is_resource, self._is_products_object]
 
     def _is_active(self, addition: Addition) -> bool:
         if any(activity.is_callback(thing) and trail.depth <= _CALLBACK_DEPTH for thing, trail in addition.added):
