@@ -120,7 +120,8 @@ def test_clients_and_responses_over_a_mock(project):
                 await client.send(REQUEST, stream=True)
 
         def test_sync_stream():
-            with httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(200, content=iter([b""])))) as client:
+            transport = httpx.MockTransport(lambda request: httpx.Response(200, content=iter([b"scan"])))
+            with httpx.Client(transport=transport) as client:
                 client.send(REQUEST, stream=True).close()
                 client.send(REQUEST, stream=True)
     """)
