@@ -67,7 +67,11 @@ def fields_of(kind: str, origin: Origin, details: Details, owner: Owner) -> dict
 
 
 def _shown(places: Sequence[Place], *, keep_first: bool = False) -> list[Place]:
-    """Without comprehensions. For a creator, the comprehension has the better line, so its function is dropped."""
+    """Without comprehensions and our own patches.
+
+    For a creator, the comprehension has the better line, so its function is dropped.
+    """
     if keep_first and places and places[0].code.co_name in _COMPREHENSIONS:
         return [places[0], *_shown(places)[1:]]
-    return [place for place in places if place.code.co_name not in _COMPREHENSIONS]
+    theirs = (place for place in places if not place.module.startswith("leakguard._kinds."))
+    return [place for place in theirs if place.code.co_name not in _COMPREHENSIONS]
