@@ -12,7 +12,7 @@ jobs:
   nox:
     name: ${{ matrix.session }}
     runs-on: ubuntu-latest
-    timeout-minutes: 20
+    timeout-minutes: 30
     strategy:
       fail-fast: false
       matrix:
@@ -31,3 +31,21 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: pip install nox
       - run: nox --sessions "${{ matrix.session }}"
+
+  # The tests need POSIX tools, so Windows gets only the example.
+  other-systems:
+    name: ${{ matrix.os }}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { os: macos-latest, command: test }
+          - { os: windows-latest, command: example }
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: python dev.py ${{ matrix.command }}

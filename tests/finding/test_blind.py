@@ -103,6 +103,36 @@ def test_a_task_that_passed_no_hook_is_noticed_though_the_hook_is_back(project):
     assert (result.status, "without passing the hook" in " ".join(result.output.split())) == (4, True)
 
 
+def test_a_renamed_private_name_never_surfaces_in_the_users_call(project):
+    project.write(
+        "early.py",
+        """
+        import asyncio, importlib.machinery as machinery
+
+        def renaming(loader, name):
+            source = loader.get_source(name).replace("main_task_o", "result_o")
+            return compile(source.replace(".main_task", ".first").replace(" main_task:", " first:"), name, "exec")
+
+        Loader, original = machinery.SourceFileLoader, machinery.SourceFileLoader.get_code
+        Loader.get_code = lambda self, name: (renaming if name == "trio._core._run" else original)(self, name)
+        asyncio.futures._wake = vars(asyncio.futures).pop("_set_result_unless_cancelled")
+        del asyncio.tasks._PyTask
+    """,
+    )
+    project.tests("""
+        import trio
+
+        def test_it():
+            assert trio.run(trio.sleep, 0) is None
+    """)
+    result = project.run("-p", "early", "--leakguard-mode=warn")
+    assert ("1 passed" in result.last_line, "not watched" in result.output, ALL_CLEAR in result.output) == (
+        True,
+        True,
+        False,
+    )
+
+
 def test_a_block_leaves_a_stragglers_exception_for_asyncio_to_log(project):
     project.tests("""
         import leakguard
@@ -112,12 +142,12 @@ def test_a_block_leaves_a_stragglers_exception_for_asyncio_to_log(project):
             raise ValueError("lost mail")
 
         async def test_it(caplog):
-            async with leakguard.no_leaks():
+            async with leakguard.no_leaks(kinds=["task"]):
                 asyncio.create_task(crash())
             gc.collect()
             assert "never retrieved" in caplog.text and "lost mail" in caplog.text
     """)
-    assert project.run().status == 0
+    assert project.run("--leakguard-kinds=task").status == 0
 
 
 REFUSES = """

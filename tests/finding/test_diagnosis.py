@@ -118,7 +118,7 @@ def test_a_compiled_function_has_its_own_name(project):
         def test_it():
             threading.Timer(60, uvloop.new_event_loop().stop).start()
     """)
-    assert [leak["function"] for leak in project.run().leaks] == ["uvloop.loop.Loop.stop"]
+    assert [leak["function"] for leak in project.run("--leakguard-kinds=thread").leaks] == ["uvloop.loop.Loop.stop"]
 
 
 def test_the_likely_fix_is_found_without_running_the_users_code(project):

@@ -1,5 +1,7 @@
 """Reports lead to the user's own line, whatever libraries and tracers lie between."""
 
+import re
+
 import pytest
 
 LIBRARY = """
@@ -80,29 +82,39 @@ def test_the_projects_installed_distribution_is_own_code(installed):
 
 @pytest.mark.parametrize("library", ["asyncio", "uvloop"])
 def test_the_inlined_path_for_tasks_agrees_with_the_general_one(project, library):
-    """A line's first task takes the general path, and its later ones the inlined."""
+    """While a block is open, every task takes the general path."""
     project.tests(f"""
-        import {library}
+        import contextlib, leakguard, {library}
+        from leakguard._core.origins import Origins
+
+        traced = []
 
         def helper():
             kept.append(asyncio.create_task(asyncio.sleep(60)))
 
         async def main():
-            for _ in range(3):
-                helper()
-                kept.append(asyncio.create_task(asyncio.sleep(60)))
-                kept.append(asyncio.get_running_loop().create_task(asyncio.sleep(60)))
-                kept.append(asyncio.Task(asyncio.sleep(60)))
-                kept.append(asyncio.gather(asyncio.sleep(60)))
+            for around in [leakguard.find_leaks(grace=0), contextlib.nullcontext(), contextlib.nullcontext()]:
+                async with around:
+                    traced.clear()
+                    helper()
+                    kept.append(asyncio.create_task(asyncio.sleep(60)))
+                    kept.append(asyncio.get_running_loop().create_task(asyncio.sleep(60)))
+                    kept.append(asyncio.Task(asyncio.sleep(60)))
+                    kept.append(asyncio.gather(asyncio.sleep(60)))
+                    print("general path:", len(traced))
+                await asyncio.sleep(0)
 
-        def test_it():
+        def test_it(monkeypatch):
+            monkeypatch.setattr(Origins, "_who", lambda *args, who=Origins._who: traced.append(1) or who(*args))
             loop = {library}.new_event_loop()
             loop.run_until_complete(main())
             loop.close()
     """)
-    leaks = [leak | {"name": "", "sequence": 0} for leak in project.run().leaks]
+    result = project.run("-s")
+    assert re.findall(r"general path: (\d)", result.output) == ["5", "0", "0"]
+    leaks = [leak | {"name": "", "sequence": 0} for leak in result.leaks]
     assert leaks == leaks[:5] * 3
-    assert [leak["created_by"]["line"] - leaks[1]["created_by"]["line"] for leak in leaks[:5]] == [-5, 0, 1, 2, 3]
+    assert [leak["created_by"]["line"] - leaks[1]["created_by"]["line"] for leak in leaks[:5]] == [-7, 0, 1, 2, 3]
 
 
 def test_functions_that_start_tasks_at_the_same_offset_keep_their_own_lines(project):

@@ -224,7 +224,7 @@ def test_what_ends_during_the_grace_is_no_leak(project):
                 raise LookupError("no such order")
             kept.append(asyncio.create_task(give_up()))
     """)
-    result = project.run("--leakguard-grace=30")
+    result = project.run("--leakguard-grace=30", "--leakguard-kinds=task,thread,process")
     assert (result.status, result.leaks) == (0, [])
     assert "raised during the grace: LookupError: no such order" in result.output
 

@@ -12,6 +12,7 @@ INTERRUPTS_THE_GRACE = """
     def leak():
         threading.Thread(target=time.sleep, args=(3600,)).start()
         kept.append(loop := asyncio.new_event_loop())
+        loop.run_until_complete(asyncio.sleep(0))
         loop.call_soon(interrupt)
 """
 

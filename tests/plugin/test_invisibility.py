@@ -161,3 +161,15 @@ def test_a_loop_keeps_its_fast_attributes(project):
             assert not [part for part in gc.get_referents(asyncio.get_running_loop()) if type(part) is dict and part]
     """)
     assert project.run().status == 0
+
+
+def test_a_patched_built_in_pickles_and_does_not_bind(project):
+    project.tests("""
+        import atexit, pickle
+
+        @pytest.mark.parametrize("function", [os.system, os.posix_spawn, atexit.register])
+        def test_it(function):
+            assert pickle.loads(pickle.dumps(function)).__name__ == function.__name__
+            assert type("Holder", (), {"call": function})().call is function
+    """)
+    assert project.run().status == 0

@@ -99,3 +99,9 @@ def test_collect_only_judges_nothing(project):
     project.tests("Spooler().start(daemon=False)\ndef test_it(): pass")
     result = project.run("--collect-only", "--leakguard-prune")
     assert (result.status, result.leaks, result.statuses) == (0, [], ["unjudged"])
+
+
+def test_an_option_for_a_kind_turns_that_kind_on(project):
+    project.tests("def test_it(): pass")
+    result = project.run("--leakguard-kinds=task", "--leakguard-blocking=1", "--leakguard-resources=shelve.Shelf")
+    assert result.report["run"]["kinds"] == ["blocking", "resource", "task"]

@@ -31,31 +31,104 @@ def test_a_stubborn_task_and_a_stuck_job_under_a_frozen_clock(project, runner):
     """)
     result = project.run("--leakguard-grace=0.1", "-W", "error::pytest.PytestUnraisableExceptionWarning")
     assert result.blamed == [("test_it", "Event.wait"), ("test_it", "stubborn")]
-    assert "2 passed, 1 error" in result.last_line
+    assert "2 passed, 1 error" in result.output
+    assert result.report["run"]["abandoned"] == ["test_it.stubborn", "threading.Event.wait"]
 
 
-def test_slow_cleanup_in_the_sweep_still_runs(project):
+def test_a_cleanup_may_outlast_the_patience_for_a_task_that_goes_back_to_work(project):
+    project.write("conftest.py", IMPATIENT)
     project.tests("""
-        async def flush():
+        async def save():
+            await asyncio.sleep(0.6)
+            kept.append("saved")
+
+        async def in_finally():
             try:
                 await asyncio.sleep(99)
             finally:
-                await asyncio.sleep(0.1)
-                kept.append("flushed")
+                await save()
 
-        @pytest.mark.leakguard(enabled=False)
-        def test_it():
+        async def after_except():
+            try:
+                while True:
+                    await asyncio.sleep(99)
+            except asyncio.CancelledError:
+                pass
+            await save()
+
+        async def in_a_child():
+            try:
+                await asyncio.sleep(99)
+            finally:
+                await asyncio.gather(save())
+
+        async def refuse():
+            for seconds in range(99, 999):
+                try:
+                    await asyncio.sleep(seconds)
+                except asyncio.CancelledError:
+                    pass
+                await asyncio.Event().wait()
+
+        async def lead_a_refuser():
+            async with asyncio.TaskGroup() as group:
+                group.create_task(go_on())
+
+        async def go_on():
+            while True:
+                try:
+                    await asyncio.sleep(99)
+                except asyncio.CancelledError:
+                    pass
+
+        @pytest.mark.parametrize("work", [in_finally, after_except, in_a_child, refuse, lead_a_refuser])
+        def test_it(work):
             async def main():
-                asyncio.create_task(flush())
+                asyncio.create_task(work())
                 await asyncio.sleep(0)
+                await asyncio.sleep(0)
+            kept.clear()
             asyncio.run(main())
-            assert kept == ["flushed"]
+            assert (kept == ["saved"]) == ("refuse" not in work.__name__)
     """)
-    assert project.run().status == 0
+    result = project.run("--leakguard-mode=warn")
+    assert result.status == 0
+    assert result.report["run"]["abandoned"] == ["test_it.go_on", "test_it.lead_a_refuser", "test_it.refuse"]
+
+
+def test_work_that_is_nearly_done_at_exit_is_finished_and_files_are_flushed(project):
+    project.tests("""
+        import pathlib
+
+        log = open("log", "w")
+
+        def save(name):
+            time.sleep(1.5)
+            pathlib.Path(name).touch()
+
+        def hold(file):
+            threading.Event().wait()
+
+        def test_it():
+            log.write("module")
+            (held := open("held", "w")).write("thread")
+            threading.Thread(target=hold, args=[held]).start()
+            multiprocessing.Process(target=save, args=["child"]).start()
+            threading.Thread(target=save, args=["thread"]).start()
+            kept.append(pool := concurrent.futures.ThreadPoolExecutor(1))
+            pool.submit(save, "job")
+            kept.append(pool := concurrent.futures.ProcessPoolExecutor(1))
+            pool.submit(save, "process job")
+    """)
+    result = project.run("--leakguard-mode=warn", "--leakguard-grace=0")
+    assert [(project.root / name).read_text() for name in ("log", "held")] == ["module", "thread"]
+    assert all((project.root / name).exists() for name in ("child", "thread", "job", "process job"))
+    assert (result.status, result.last_line) == (0, "leakguard: abandoned at exit: thread test_it.hold")
 
 
 @pytest.mark.parametrize("workers", [(), ("-n", "1")])
 def test_threads_and_children_are_abandoned_after_the_atexit_hooks(project, workers):
+    project.write("conftest.py", IMPATIENT)
     project.tests("""
         import atexit, pathlib, signal
 
@@ -73,9 +146,11 @@ def test_threads_and_children_are_abandoned_after_the_atexit_hooks(project, work
     result = project.run("--leakguard-mode=warn", *workers)
     assert (result.status, len(result.leaks)) == (0, 3)
     assert (project.root / "hook").read_text() == "True"
+    assert "abandoned at exit: process test_it.serve, thread workers.Spooler.spool" in result.output
 
 
 def test_a_thread_that_is_printing_does_not_abort_the_exit(project):
+    project.write("conftest.py", IMPATIENT)
     project.tests("""
         def chatter():
             while True:
@@ -105,4 +180,4 @@ def test_a_script_that_calls_pytest_keeps_its_own_status_and_threads(project):
     """,
     )
     result = project.python("script.py")
-    assert (result.status, result.last_line) == (42, "uploaded")
+    assert (result.status, "uploaded" in result.output) == (42, True)

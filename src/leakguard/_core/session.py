@@ -53,7 +53,10 @@ class Session:
         self._load(BASIC_KINDS)  # whichever are watched, since blame passes through them all
 
     def _load(self, names: Iterable[str]) -> list[Kind]:
-        kinds = [kind for module in import_kinds(names) for kind in module.kinds(self)]
+        kinds: list[Kind] = []
+        for name in names:
+            with self.patches.hooking(f"the kind {name}"):
+                kinds += (kind for module in import_kinds([name]) for kind in module.kinds(self))
         self.kinds = [*self.kinds, *kinds]
         self.living: list[Living[Any]] = [kind for kind in self.kinds if isinstance(kind, Living)]
         self.wakers: list[Waker] = [kind for kind in self.kinds if isinstance(kind, Waker)]

@@ -16,7 +16,7 @@ from leakguard._cpython.real import running_loop
 
 _INTERNALS: dict[str, Any] = vars(asyncio.tasks)
 _REGISTRY = "_scheduled_tasks" if sys.version_info >= (3, 12) else "_all_tasks"
-_IN_PYTHON = _INTERNALS["_PyTask"]  # nest_asyncio makes every task one of these
+_IN_PYTHON = _INTERNALS.get("_PyTask", Task)  # nest_asyncio makes every task one of these
 _IMMUTABLE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 DESTROYED = "Task was destroyed but it is pending!"
 
@@ -34,7 +34,7 @@ RELAYS = {  # they only pass a coroutine on to the loop's `create_task`
     )
 }
 CREATE_TASK = getattr(asyncio.tasks.create_task, "__code__", None)  # the usual one of those
-CALLBACK = asyncio.Handle._run.__code__  # the frame just outside a task's own
+CALLBACK = getattr(getattr(asyncio.Handle, "_run", None), "__code__", None)  # the frame just outside a task's own
 current_task: Callable[[Any], Any] = asyncio.current_task
 LOOP_THREAD: str | None = None  # the attribute for the thread that runs a loop, where `running_loop` is slower
 if sys.version_info < (3, 12):  # there the first is written in Python, and the second makes a system call

@@ -20,6 +20,7 @@ from leakguard._kinds.process import Child, Processes
 from leakguard._kinds.process import hooks as processes
 from leakguard._kinds.thread import Threads
 from leakguard._kinds.thread import hooks as threads
+from leakguard._model import DEFAULT_GRACE
 from leakguard._report.words import plain
 
 _PAUSE = 0.01
@@ -37,6 +38,8 @@ class Abandoned:
     """What a run leaves behind that could hold up its exit."""
 
     def __init__(self, session: Session, since: int) -> None:
+        is_interrupted = any(watch.interrupted for watch in session.watches)
+        self._patience = DEFAULT_GRACE if is_interrupted else shutdown.PATIENCE
         self._kind, children = session.kind(Threads), session.kind(Processes)
         self._threads = self._kind.holding_exit(since)
         self._functions = {threads.target_of(thread).function for thread in self._threads} - {threads.POOL_WORKER}
@@ -61,7 +64,7 @@ class Abandoned:
             others[0].join()
 
         awaited = [fork.child for fork in forks if not fork.child.daemon]  # multiprocessing ends its daemons itself
-        _wait_until(lambda: not any(child.is_running for child in awaited) and self._threads_are_done())
+        _wait_until(self._patience, lambda: not any(child.is_running for child in awaited) and self._threads_are_done())
         running = [thread for thread in self._threads if threads.is_running(thread)]
         left += [f"process {child.target.function}" for child in awaited if child.is_running]
         left += [f"thread {self._kind.function_of(thread)}" for thread in running]
@@ -79,7 +82,7 @@ class Abandoned:
 
     def _end_busy_pools(self) -> list[str]:
         """An executor waits for its jobs unless a worker dies. An idle one ends its workers itself."""
-        _wait_until(lambda: all(future.done() for future, _ in self._jobs))
+        _wait_until(self._patience, lambda: all(future.done() for future, _ in self._jobs))
         busy = [pool for future, pool in self._jobs if not future.done()]
         workers = [fork for fork in self._forks if any(fork.pool is pool for pool in busy)]
         for fork in workers:
@@ -90,7 +93,7 @@ class Abandoned:
         """They have ended, or nothing can wake any thread in time."""
         if not any(map(threads.is_running, self._threads)):
             return True
-        proof = self._kind.asleep(Real.clock() + shutdown.PATIENCE, 0)
+        proof = self._kind.asleep(Real.clock() + self._patience, 0)
         return proof is not None and proof()
 
     def _is_innocent(self, thread: threading.Thread) -> bool:
@@ -101,8 +104,8 @@ class Abandoned:
         return not leaked and thread.is_alive()
 
 
-def _wait_until(done: Callable[[], bool]) -> None:
-    deadline = Real.clock() + shutdown.PATIENCE
+def _wait_until(patience: float, done: Callable[[], bool]) -> None:
+    deadline = Real.clock() + patience
     with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C ends the wait
         while not done() and Real.clock() < deadline:
             greenlets.pause(_PAUSE)

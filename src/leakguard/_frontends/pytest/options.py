@@ -9,8 +9,12 @@ LOADED = pytest.StashKey[bool]()
 _VALUES = [
     ("scope", "SCOPE", "when leaks are judged: session (default), package, module, class or test"),
     ("mode", "MODE", "fail (default), or warn to report leaks and change no outcome"),
-    ("grace", "SECONDS", "the longest wait for suspects to finish (default: 0.5)"),
-    ("kinds", "LIST", "what to watch: default (task,thread,process), all, or any kinds by name"),
+    (
+        "grace",
+        "SECONDS",
+        "the longest wait for suspects to finish, sleepers too (default: 0.5, and no sleeper is woken)",
+    ),
+    ("kinds", "LIST", "what to watch: default, all (adds blocking and file), or any kinds by name"),
     ("blocking", "SECONDS", "how long one step may hold its loop, for the kind blocking (default: 0.1)"),
     ("resources", "LIST", "more classes to watch, as module.qualname, for the kind resource"),
     ("sweeps", "MODE", "trust (default), or judge to report tasks that only your own catch-all sweep ends"),
@@ -36,7 +40,7 @@ _CANCEL = {
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("leakguard", "leaked tasks, threads and processes (on with -p leakguard, or any of these)")
+    group = parser.getgroup("leakguard", "leaks and hangs of asyncio code (on with -p leakguard, or any of these)")
     for name, placeholder, text in _VALUES:
         group.addoption(f"--leakguard-{name}", metavar=placeholder, help=text)
         if placeholder == "LIST":

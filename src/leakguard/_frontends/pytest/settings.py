@@ -13,6 +13,7 @@ from leakguard._frontends.pytest import hooks
 from leakguard._model import DEFAULT_KINDS, TRIAL_KINDS, InputError, Options, Rules
 
 SCOPES = ("session", "package", "module", "class", "test", "function")
+_KIND_OPTIONS = {"blocking": "blocking", "resources": "resource"}
 
 
 class Policy(NamedTuple):
@@ -78,6 +79,8 @@ class Settings:
             resources=values.classes(*self._read("resources", default.resources)),
             judges_sweeps=values.choice(*self._read("sweeps", "trust"), ("trust", "judge")) == "judge",
         )
+        # An option for a kind turns that kind on.
+        self.kinds |= {kind for option, kind in _KIND_OPTIONS.items() if self._read(option, None)[1] is not None}
 
     def _read_trials(self) -> None:
         source, level = self._read("cancel", None)
