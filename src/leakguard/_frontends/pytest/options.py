@@ -1,4 +1,7 @@
-"""Flags, ini keys and the marker. pytest loads this in every run, so it is cheap and patches nothing."""
+"""Flags, ini keys and the marker. pytest loads this in every run, so it is cheap and patches nothing.
+
+PYTEST_DONT_REWRITE: a trial process imports it before pytest does, which would otherwise warn.
+"""
 
 import re
 from collections.abc import Generator
