@@ -91,6 +91,28 @@ def scenarios(session: nox.Session, version: str) -> None:
     session.run(str(tools / "python"), str(SCENARIOS), *map(str, folders), env=CACHE_BYTECODE)
 
 
+# For each folder of tests/growth/published: a release with a published leak, its holder, and the release that fixed it.
+PUBLISHED = {
+    "aiohttp_cache": ("aiohttp==3.10.10", "aiohttp.web_app._build_middlewares", "aiohttp==3.10.11"),
+    "anyio_loops": ("anyio==4.14.1", "anyio.lowlevel._run_vars", "anyio==4.15.0"),
+    "nicegui_pages": ("nicegui==3.7.1", "nicegui.background_tasks.running_tasks", "nicegui==3.8.0"),
+}
+
+
+@nox.session(python=False)
+@nox.parametrize("case", list(PUBLISHED), ids=list(PUBLISHED))
+def published(session: nox.Session, case: str) -> None:
+    """The kind growth names the holder in an old release, and is quiet on the fix."""
+    leaking, holder, fixed = PUBLISHED[case]
+    tools = environment(session, PYTHONS[0], ".", "pytest-asyncio", leaking)
+    pytest = [str(tools / "pytest"), "-p", "leakguard", "--leakguard-repeat", "-p", "no:cacheprovider"]
+    with session.chdir(f"tests/growth/published/{case}"):
+        if f"with each round: {holder}" not in session.run(*pytest, silent=True, success_codes=[1]):
+            session.error(f"it did not name {holder}")
+        session.run(str(tools / "pip"), "install", "--quiet", fixed)
+        session.run(*pytest)
+
+
 def free_port() -> str:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return str(listener.getsockname()[1])
