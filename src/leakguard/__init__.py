@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from leakguard._frontends.blocks import LeakError, find_leaks, no_leaks
     from leakguard._frontends.snapshots import snapshot
+    from leakguard._frontends.wait_report import explain
     from leakguard._model import Leak
     from leakguard._monitor.monitor import Monitor
     from leakguard._monitor.site import Site
 
-__all__ = ["Leak", "LeakError", "Monitor", "Site", "find_leaks", "no_leaks", "snapshot"]
+__all__ = ["Leak", "LeakError", "Monitor", "Site", "explain", "find_leaks", "no_leaks", "snapshot"]
 
 # Makes `-p leakguard` work even where pytest's autoloading is off.
 pytest_plugins = ["leakguard._frontends.pytest.options"]
@@ -25,6 +26,7 @@ _HOMES = {
     "LeakError": "_frontends.blocks",
     "Monitor": "_monitor.monitor",
     "Site": "_monitor.site",
+    "explain": "_frontends.wait_report",
     "find_leaks": "_frontends.blocks",
     "no_leaks": "_frontends.blocks",
     "snapshot": "_frontends.snapshots",

@@ -11,7 +11,7 @@ import pytest
 import leakguard
 
 NAMES = {
-    "leakguard": "Leak LeakError Monitor Site find_leaks no_leaks snapshot",
+    "leakguard": "Leak LeakError Monitor Site explain find_leaks no_leaks snapshot",
     "leakguard.metrics": "PrometheusCollector",
     "leakguard.testing": "check_growth check_service",
     "leakguard.service": "Service State StopTimeout run",

@@ -159,19 +159,24 @@ def waits_only_for_timers(loop: Any) -> bool:
     return names.is_a(loop, BaseSelectorEventLoop) and len(loop._selector.get_map()) == 1
 
 
-def _is_libuv_idle(loop: Any) -> bool:
-    """libuv counts what can wake a loop. Beside its timers, an idle one has just the handle for other threads."""
+def libuv_activity(loop: Any) -> int | None:
+    """How many handles and requests can wake one of uvloop's loops. Each timer is one. None if it does not show."""
     pointer_of = getattr(sys.modules.get("uvloop.loop"), "libuv_get_loop_t_ptr", None)
-    if pointer_of is None or loop.is_running():
-        return False
+    if pointer_of is None:
+        return None
     import ctypes
 
     unpack = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     address = unpack(("PyCapsule_GetPointer", ctypes.pythonapi))(pointer_of(loop), None)
     word = ctypes.sizeof(ctypes.c_void_p)  # uv_loop_t begins: data, active_handles, two queue links, active_reqs
-    handles, requests = (ctypes.c_uint.from_address(address + offset * word).value for offset in (1, 4))
+    return sum(ctypes.c_uint.from_address(address + offset * word).value for offset in (1, 4))
+
+
+def _is_libuv_idle(loop: Any) -> bool:
+    """Beside its timers, an idle loop has just the handle for other threads."""
     sets = (held for held in gc.get_referents(loop) if type(held) is set)
-    return not requests and handles == 1 + sum(type(each).__name__ == "TimerHandle" for held in sets for each in held)
+    timers = sum(type(each).__name__ == "TimerHandle" for held in sets for each in [*held])
+    return not loop.is_running() and libuv_activity(loop) == 1 + timers
 
 
 def callback_behind(callback: Any, args: tuple[Any, ...]) -> names.Target:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Coroutine
 from contextvars import Context
 from typing import Any, NamedTuple
 
-from leakguard._cpython import names
 from leakguard._cpython.patches import Function, Patches
 from leakguard._cpython.real import running_loop
 
@@ -235,12 +234,3 @@ def awaited_tasks(task: Any) -> list[Task[Any]]:
         return []
     awaited = waiter._children if type(waiter).__name__ == "_GatheringFuture" else [waiter]
     return [each for each in awaited if is_task(each) and not each.done()]
-
-
-def awaited_future(task: Any) -> str | None:
-    waiter = task._fut_waiter
-    if waiter is None:
-        return None
-    if is_task(waiter):
-        return f"task {names.of_coroutine(waiter.get_coro()).function}"
-    return "asyncio.gather" if type(waiter).__name__ == "_GatheringFuture" else "asyncio.Future"

@@ -21,6 +21,7 @@ _VALUES = [
     ("blocking", "SECONDS", "how long one step may hold its loop, for the kind blocking (default: 0.1)"),
     ("resources", "LIST", "more classes to watch, as module.qualname, for the kind resource"),
     ("sweeps", "MODE", "trust (default), or judge to report tasks that only your own catch-all sweep ends"),
+    ("hang", "SECONDS", "print who waits for whom once a test has lasted this long; 0 for never (default: 60)"),
     ("callers", "N", "also record N callers above the line that started each leak (default: 0)"),
     ("exemptions", "PATH", "the exemption file (default: exemptions.toml in rootdir, if it is there)"),
     ("json", "PATH", "write the JSON report there"),

@@ -17,6 +17,7 @@ from leakguard._exempt.verdict import Tally
 from leakguard._frontends import outputs
 from leakguard._frontends.abandon import Abandoned
 from leakguard._frontends.pytest import xdist
+from leakguard._frontends.pytest.hangs import Hangs
 from leakguard._frontends.pytest.machinery import is_plugins_own
 from leakguard._frontends.pytest.settings import Settings
 from leakguard._frontends.pytest.suite import Suite, with_uncollected
@@ -75,6 +76,8 @@ class Run:
         self._tracker = Tracker(self._session, self._nobody, self._settings, self._suite, tally)
         register = self._config.pluginmanager.register
         register(self._tracker, "leakguard-tracker")
+        self._hangs = Hangs(self._config, self._session, self._watch, self._settings)
+        register(self._hangs, "leakguard-hangs")
         register(self._inbox, "leakguard-inbox")
         if self._trials is not None:
             register(self._trials, "leakguard-trials")
@@ -118,7 +121,7 @@ class Run:
     def _report(self, session: pytest.Session, judging: bool) -> None:
         config = self._config
         record = records.record_of(self._watch, xdist.worker_id(config))
-        record = record._replace(leaks=record.leaks if judging else ())
+        record = record._replace(leaks=record.leaks if judging else (), hangs=tuple(self._hangs.found))
         if record.leaks or self._judges_staleness:
             record = record._replace(files=self._suite.files())
         close_watch(self._watch)

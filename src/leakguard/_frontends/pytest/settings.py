@@ -72,6 +72,7 @@ class Settings:
         )
         self.kinds = values.kinds(*self._read("kinds", DEFAULT_KINDS))
         self._read_trials()
+        self.hang = values.seconds(*self._read("hang", 60))
         default = Options()
         self.options = Options(
             callers=values.whole_number(*self._read("callers", default.callers)),

@@ -1,7 +1,6 @@
 """asyncio's tasks."""
 
 import collections
-import graphlib
 import operator
 import types
 from asyncio import Future
@@ -20,7 +19,7 @@ from leakguard._cpython.tasks import CREATE_TASK, LOOP_THREAD, RELAYS, current_t
 from leakguard._kinds._coroutines import describe_coroutine
 from leakguard._kinds.task.servers import Handlers
 from leakguard._kinds.task.trio_tasks import TrioTasks
-from leakguard._waits.hooks import stuck
+from leakguard._waits import awaits, stuck
 
 # To prove a task stuck costs more than all the rest of its leak.
 _MOST_PROOFS = 100  # tasks in one verdict
@@ -220,10 +219,10 @@ class Tasks(Living[Origin], Waker):
         coroutine, target = self._users_coroutine(origin, thing)
         details = describe_coroutine(coroutine, target, thing.get_name())
         more = {"cancelled": tasks.outlived_cancel(thing)}
-        return details._replace(waiting_on=details.waiting_on or tasks.awaited_future(thing), more=more)
+        return details._replace(waiting_on=details.waiting_on or awaits.awaited_future(thing), more=more)
 
     def diagnose(self, things: list[Any]) -> dict[int, dict[str, Any]]:
-        found: dict[int, dict[str, Any]] = {task: {"in_cycle": True} for task in _in_cycles(things)}
+        found: dict[int, dict[str, Any]] = {task: {"in_cycle": True} for task in awaits.in_cycles(things)}
         codes = {getattr(task.get_coro(), "cr_code", None) for task in things} if len(things) <= _MOST_PROOFS else ()
         self._proofs.update(codes)
         if any(self._proofs[code] <= _PROOFS_EACH for code in codes):
@@ -263,18 +262,3 @@ def _crowd_of(task: Any) -> Hashable:
     for frame in frames:
         marks += id(frame.f_code), frame.f_lasti
     return marks
-
-
-def _in_cycles(pending: list[Any]) -> set[int]:
-    """The ids of the tasks that wait on one another, and so can never finish."""
-    waits = {id(task): [id(each) for each in awaited] for task in pending if (awaited := tasks.awaited_tasks(task))}
-    cyclic: set[int] = set()
-    while waits:
-        try:
-            graphlib.TopologicalSorter(waits).prepare()
-        except graphlib.CycleError as error:
-            cyclic.update(error.args[1])
-            waits = {task: awaited for task, awaited in waits.items() if task not in cyclic}
-        else:
-            break
-    return cyclic
