@@ -33,7 +33,7 @@ RELAYS = {  # they only pass a coroutine on to the loop's `create_task`
     )
 }
 CREATE_TASK = getattr(asyncio.tasks.create_task, "__code__", None)  # the usual one of those
-CALLBACK = getattr(getattr(asyncio.Handle, "_run", None), "__code__", None)  # the frame just outside a task's own
+CALLBACK: Any = getattr(getattr(asyncio.Handle, "_run", None), "__code__", None)  # the frame just outside a task's own
 current_task: Callable[[Any], Any] = asyncio.current_task
 LOOP_THREAD: str | None = None  # the attribute for the thread that runs a loop, where `running_loop` is slower
 if sys.version_info < (3, 12):  # there the first is written in Python, and the second makes a system call

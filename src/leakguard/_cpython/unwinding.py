@@ -3,7 +3,6 @@
 import dis
 import functools
 import gc
-import itertools
 import weakref
 from asyncio import CancelledError  # bound now, since tests mock the package's names
 from types import CodeType
@@ -71,7 +70,7 @@ def _leads_to(code: CodeType, start: int, goal: int) -> bool:
     """Whether, once the await at the offset `start` has returned, that at `goal` can be reached."""
     bytecode: Any = dis.Bytecode(code)
     steps, successors = list(bytecode), {}
-    for step, following in itertools.pairwise(steps):
+    for step, following in zip(steps, [*steps[1:], steps[0]], strict=True):
         handlers = [entry.target for entry in bytecode.exception_entries if entry.start <= step.offset < entry.end]
         onward = [] if step.opname.startswith(_NO_NEXT) else [following.offset]
         successors[step.offset] = handlers + onward + ([step.argval] if step.opcode in _JUMPS else [])

@@ -67,7 +67,7 @@ class Abandoned:
         _wait_until(self._patience, lambda: not any(child.is_running for child in awaited) and self._threads_are_done())
         running = [thread for thread in self._threads if threads.is_running(thread)]
         left += [f"process {child.target.function}" for child in awaited if child.is_running]
-        left += [f"thread {self._kind.function_of(thread)}" for thread in running]
+        left += [f"thread {each}" for each in map(self._kind.function_of, running) if each != threads.POOL_WORKER]
         if left:
             with contextlib.suppress(OSError, ValueError):  # it is closed
                 print(plain(f"leakguard: abandoned at exit: {', '.join(sorted(set(left)))}"), file=sys.stderr)
