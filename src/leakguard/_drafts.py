@@ -18,7 +18,7 @@ class Subject(NamedTuple):
 
     @classmethod
     def of(cls, leak: Leak) -> "Subject":
-        # `asyncio.sleep`, an idle pool worker or a client's class could be anyone's, so the entry names more.
+        # `asyncio.sleep`, an idle pool worker or a client's class does not identify a leak, so the creator is added.
         info, creator = leak._info, leak._creator
         subject = cls(leak.function, leak.kind, creator if leak.generic or info.start else None)
         if info.start and leak.origin and leak.origin.function != creator:
@@ -47,14 +47,14 @@ def draft(leaks: list[Leak], passing: Iterable[Passing]) -> Entry:
     elif sites:
         reason = f"{verb} by {', '.join(sites[:2])}{' and others' if sites[2:] else ''}."
     if any(map(subject.covers, passing)):
-        if not any(map(_could_be_anyones, leaks)):
+        if not any(map(_is_unspecific, leaks)):
             reason += " No max: some instances ended by themselves, so the count depends on the machine's speed."
             return Entry(matchers=matchers, reason=reason)
         reason += " Some instances ended by themselves, so a slower machine may need a higher max."
     return Entry(matchers=matchers, reason=reason, max=len(leaks))
 
 
-def _could_be_anyones(leak: Leak) -> bool:
+def _is_unspecific(leak: Leak) -> bool:
     """With no `max`, an entry for such a function would excuse leaks that have nothing to do with today's."""
     in_library = any(frame.function == leak.function and not frame._in_project for frame in leak.stack)
     return leak.generic or in_library or leak._info.start is not None

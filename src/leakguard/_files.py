@@ -34,7 +34,7 @@ def is_stream(path: Path) -> bool:
 
 
 def check_folder(path: Path) -> None:
-    """Raise OSError unless a file can be made at `path`. Only trying tells, given ACLs and read-only mounts."""
+    """Raise OSError unless a file can be made at `path`. It makes one, since modes miss ACLs and read-only mounts."""
     import tempfile
 
     tempfile.TemporaryFile(dir=next(parent for parent in _real(path).parents if parent.exists())).close()

@@ -11,7 +11,7 @@ from leakguard._model import TRIAL_KINDS, Entry, Leak, Passing, Standing, Verdic
 
 
 class Changes(NamedTuple):
-    """Entries are known by their index in the file."""
+    """`delete` and `new_max` refer to entries by their index in the file."""
 
     add: list[Entry]
     delete: set[int]
@@ -33,7 +33,7 @@ def baseline(verdict: Verdict, today: datetime.date, *, with_paths: bool = False
     drafts = [draft(leaks, verdict.record.passing) for leaks in subjects.values()]
     if with_paths:
         drafts = [entry._replace(paths=_files(leaks)) for entry, leaks in zip(drafts, subjects.values(), strict=True)]
-    # One draft can take another's leaks, for one if its function's name holds a `*`. Count as a run will.
+    # A draft with a `*` can match another draft's leaks, so count with the matcher that a run uses.
     matcher = Matcher(drafts, today)
     counts = collections.Counter(matcher.first(leak) for leak in verdict.record.leaks if leak.exemption is None)
     for index, entry in enumerate(drafts):
@@ -47,7 +47,7 @@ def baseline(verdict: Verdict, today: datetime.date, *, with_paths: bool = False
 
 
 def _files(leaks: list[Leak]) -> tuple[str, ...]:
-    """Their test files; or none, if some leak would be blamed elsewhere were the tests run in another order."""
+    """Their test files, or none if another order of the tests could blame another file."""
     files = set()
     for leak in leaks:
         if leak.test is None or leak.test_file is None or leak.kind in TRIAL_KINDS:
@@ -67,7 +67,7 @@ def prune(verdict: Verdict) -> Changes:
     for index, standing in enumerate(verdict.standings):
         entry = standing.entry
         needed = _needed(entry, claimed[index])
-        some_ended = any(_sort(leak) in verdict.record.passing for leak in claimed[index])
+        some_ended = any(_as_passing(leak) in verdict.record.passing for leak in claimed[index])
         if why := _reason_to_leave(standing, needed, some_ended, unmatched):
             changes.notes.append(f"left, {why}: {entry.title}")
         elif standing.status == "stale":
@@ -79,17 +79,19 @@ def prune(verdict: Verdict) -> Changes:
     return changes
 
 
-def _sort(leak: Leak) -> Passing:
+def _as_passing(leak: Leak) -> Passing:
     return Passing(leak.kind, leak.function, leak._creator)
 
 
 def _needed(entry: Entry, leaks: list[Leak]) -> int:
-    """The lowest `max` that holds however the tests are spread: one process may start every sort."""
+    """The lowest `max` that holds however the tests are spread, since one process may run them all."""
     if not entry.per_process:
         return len(leaks)
     peaks: dict[Passing, int] = {}
-    for (sort, *_), number in collections.Counter((_sort(leak), leak.shard, leak.worker) for leak in leaks).items():
-        peaks[sort] = max(number, peaks.get(sort, 0))
+    for (key, *_), number in collections.Counter(
+        (_as_passing(leak), leak.shard, leak.worker) for leak in leaks
+    ).items():
+        peaks[key] = max(number, peaks.get(key, 0))
     return sum(peaks.values())
 
 
@@ -107,5 +109,5 @@ def _reason_to_leave(standing: Standing, needed: int, some_ended: bool, unmatche
         return f"unjudged ({standing.doubt})"
     for leak in unmatched:
         if hint := near_misses.hint(standing, leak):
-            return f"it may be meant for {leak.function} ({' '.join(hint.splitlines())})"
+            return f"it may be meant for {leak.function} ({hint})"
     return "its count depends on the machine's speed (some ended by themselves)" if some_ended else None

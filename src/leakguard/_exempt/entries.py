@@ -69,7 +69,7 @@ def _check_key_lengths(document: Document) -> None:
 
 
 def _line_of(error: Exception, document: Document) -> str:
-    """The line as Python would spell it, which shows a pasted non-breaking space or curly quote for what it is."""
+    """The faulty line in ASCII, so that a pasted non-breaking space or curly quote is visible."""
     where = re.search(r"at line (\d+)", str(error))
     line = document.text.split("\n")[int(where[1]) - 1] if where else None
     return "" if line is None else f": {line.replace(BACKSLASH, chr(92))[:100]!a}"
@@ -129,7 +129,7 @@ def _paths(value: object, document: Document, folder: str) -> tuple[str, ...]:
 
 
 def _pieces(path: str, document: Document) -> list[str]:
-    """People type "a.py, b.py" for two paths. A file that really has a comma in its name is one."""
+    """Split "a.py, b.py" into two paths, unless a file of that name exists."""
     pieces = [piece.strip() for piece in path.split(",") if piece.strip()]
     return pieces if "," in path and pieces and not os.path.lexists(document.path.parent / path) else [path]
 

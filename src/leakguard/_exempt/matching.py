@@ -31,7 +31,7 @@ def covers(entry: Entry, file: str | None) -> bool:
 
 
 def compared_with(key: str, leak: Leak) -> str | None:
-    """The text of the leak's that a matcher is about."""
+    """The text that the matcher `key` is compared with."""
     if key in ("created_by", "origin"):
         frame = getattr(leak, key)
         return frame.function if frame else None
@@ -40,7 +40,7 @@ def compared_with(key: str, leak: Leak) -> str | None:
 
 
 def matches(key: str, wanted: str | bool, leak: Leak) -> bool:
-    """Spaces around a matcher are a slip of the paste, so they are not compared."""
+    """Spaces around a matcher are ignored."""
     if isinstance(wanted, bool):
         return leak.daemon is wanted
     wanted, text = wanted.strip(), compared_with(key, leak)
@@ -49,14 +49,14 @@ def matches(key: str, wanted: str | bool, leak: Leak) -> bool:
     return key == "any_function" and any(fits(wanted, frame.function.strip()) for frame in leak.stack)
 
 
-def sort_of(leak: Leak) -> tuple[object, ...]:
-    """All that matchers look at, but for the name and the stack."""
+def signature_of(leak: Leak) -> tuple[object, ...]:
+    """The fields that matchers compare, except the name and the stack."""
     origin = leak.origin and leak.origin.function
     return leak.kind, leak.function, leak.top_function, leak._creator, origin, leak.daemon
 
 
 class Matcher:
-    """Finds the first unexpired entry that matches. Leaks come in crowds, so each sort is looked up once."""
+    """Finds the first unexpired entry that matches. Candidates are cached by the leak's signature."""
 
     def __init__(self, entries: Sequence[Entry], today: datetime.date) -> None:
         self._entries = entries
@@ -71,9 +71,9 @@ class Matcher:
     def first(self, leak: Leak) -> int | None:
         if leak.allowed or not self._by_function:
             return None
-        sort = sort_of(leak), self._reads_stacks and tuple(frame.function for frame in leak.stack)
-        if (candidates := self._candidates.get(sort)) is None:
-            candidates = self._candidates[sort] = self._look_up(leak)
+        key = signature_of(leak), self._reads_stacks and tuple(frame.function for frame in leak.stack)
+        if (candidates := self._candidates.get(key)) is None:
+            candidates = self._candidates[key] = self._look_up(leak)
         for index in candidates:
             entry = self._entries[index]
             name = entry.matchers.get("name")

@@ -4,17 +4,17 @@ import difflib
 import itertools
 from collections.abc import Iterable, Sequence
 
-from leakguard._exempt.matching import compared_with, covers, matches, sort_of
+from leakguard._exempt.matching import compared_with, covers, matches, signature_of
 from leakguard._model import Leak, Standing
 
 _MOST = 50  # more than a report describes
 
 
 def unmatched(leaks: Iterable[Leak], standings: Sequence[Standing]) -> list[Leak]:
-    """One of each sort of leak that no entry has claimed."""
+    """The leaks that no entry matches, one for each signature."""
     by_name = any("name" in standing.entry.matchers and not standing.matched for standing in standings)
     loose = (leak for leak in leaks if leak.exemption is None and not leak.exempt)
-    return list({(sort_of(leak), by_name and leak.name): leak for leak in loose}.values())
+    return list({(signature_of(leak), by_name and leak.name): leak for leak in loose}.values())
 
 
 def hints_by_function(leaks: Sequence[Leak], standings: Sequence[Standing]) -> dict[str, str]:
@@ -22,15 +22,15 @@ def hints_by_function(leaks: Sequence[Leak], standings: Sequence[Standing]) -> d
     for leak in unmatched(leaks, standings):
         by_function.setdefault(leak.function, []).append(leak)
     found = {}
-    for function, sorts in itertools.islice(by_function.items(), _MOST):
-        hints = (hint(standing, leak) for leak in sorts[:3] for standing in standings)
+    for function, samples in itertools.islice(by_function.items(), _MOST):
+        hints = (hint(standing, leak) for leak in samples[:3] for standing in standings)
         if first := next(filter(None, hints), None):
             found[function] = first
     return found
 
 
 def hint(standing: Standing, leak: Leak) -> str | None:
-    """What keeps the entry from matching, if that is little. It may have several lines."""
+    """Why the entry does not match the leak, if it nearly does."""
     entry, name = standing.entry, f"exemption {standing.number}"
     missed = {key: wanted for key, wanted in entry.matchers.items() if not matches(key, wanted, leak)}
     if not missed:
@@ -55,7 +55,7 @@ def _resembles(wanted: str, actual: str) -> bool:
     if ours[-1] == theirs[-1] and (len(ours) == 1 or ours[-2:] == theirs[-2:]):
         return True
     if ours[-1] == theirs[-1] and len(theirs) > 1 and ours[-2].islower() and theirs[-2].islower():
-        return ours[-1] not in ("run", "main", "worker")  # a module's function, unless every module has one
+        return ours[-1] not in ("run", "main", "worker")  # these names are too common to suggest a renamed module
     if len(set(wanted.lower()) ^ set(actual.lower())) > 4:  # most pairs end here, before the expensive comparison
         return False
     similarity = difflib.SequenceMatcher(None, wanted.lower(), actual.lower())

@@ -31,7 +31,7 @@ class _Counts:
 
 
 class Tally:
-    """Counts leaks as they come. Only a tally of the merged record has the last word on `max`."""
+    """Counts leaks against the user's entries and the built-in list. Only a count of the merged record is final."""
 
     def __init__(self, entries: Sequence[Entry] = (), today: datetime.date = datetime.date.min) -> None:
         self.users = _Counts(entries, today)

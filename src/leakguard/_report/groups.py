@@ -1,4 +1,4 @@
-"""Groups leaks by function and creation site, and says what there is to say about each group."""
+"""Groups leaks by function and creation site, and lists the facts of each group."""
 
 import collections
 import itertools
@@ -78,8 +78,8 @@ class Group(NamedTuple):
             return Fact(label, text, source)
 
         who = [*self._blames(verbose), *self._identity()]
-        start = [at(*step) for step in self._way_to_start(verbose)]
-        place = [at(*step) for step in self._way_to_place(verbose)]
+        start = [at(*step) for step in self._start_frames(verbose)]
+        place = [at(*step) for step in self._current_frames(verbose)]
         if first.kind in TRIAL_KINDS:
             cancelled = [at("cancelled at", first.cancelled_at)] if first.cancelled_at else []
             left = list(self._leftovers())
@@ -127,12 +127,13 @@ class Group(NamedTuple):
 
     def _leftovers(self) -> Iterator[Fact]:
         """What a trial found, and the path that holds it."""
+        label = "grows" if self.first.kind == "growth" else "left behind"
         for number, left in enumerate(self._distinct("left")[:_FEW]):
-            yield Fact("" if number else "left behind", left)
+            yield Fact("" if number else label, left)
         for number, path in enumerate(self._distinct("held_by")[:_FEW]):
             yield Fact("" if number else "held by", path)
 
-    def _way_to_start(self, verbose: bool) -> Iterator[tuple[str, Frame]]:
+    def _start_frames(self, verbose: bool) -> Iterator[tuple[str, Frame]]:
         """From the user's line outwards. A helper that several places call shows each of them."""
         first = self.first
         start = first.origin or first.created_by
@@ -150,7 +151,7 @@ class Group(NamedTuple):
                 yield label, frame
         yield from [("also from", caller) for caller in others if caller not in seen][: None if verbose else _FEW]
 
-    def _way_to_place(self, verbose: bool) -> Iterator[tuple[str, Frame]]:
+    def _current_frames(self, verbose: bool) -> Iterator[tuple[str, Frame]]:
         first = self.first
         if verbose:
             yield from (("" if number else "stack", frame) for number, frame in enumerate(first.stack))
@@ -198,7 +199,7 @@ def file_and_line(frame: Frame) -> str:
 
 
 def blame_of(leak: Leak) -> str:
-    """A fixture leads only if several tests share it. A test's own fixture may just have run what the test asked."""
+    """The fixture comes first only if several tests share it."""
     if leak.test is None:
         return "no test"
     blame = leak.test

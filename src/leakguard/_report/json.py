@@ -1,4 +1,4 @@
-"""The JSON report, and the way back from it. Records travel from xdist workers in the same encoding."""
+"""Writes and reads the JSON report. xdist workers send their records in the same format."""
 
 import functools
 import json
@@ -80,7 +80,7 @@ def loads(text: str | bytes, shard: str | None = None) -> Record:
         if isinstance(leak, dict):
             _complete(leak, shard)
     try:
-        # A report that names no kinds does not vouch for any but the basic ones.
+        # A report with no `kinds` is taken to have watched only the basic ones.
         return codec.decode(Record, {"kinds": list(BASIC_KINDS), **run, "leaks": leaks}, "the report")
     except codec.DecodeError as error:
         raise InputError(f"the report is damaged: {error}") from None

@@ -19,7 +19,7 @@ _ENTITIES |= {ord("<"): "&lt;", ord(">"): "&gt;", ord("&"): "&amp;"}
 
 
 def report(verdict: Verdict, used: int = 0) -> str:
-    """It fits in a job summary that holds `used` bytes already. A file that is past the limit is no job summary."""
+    """Cut to fit a job summary of `used` bytes. A file already past the limit is not one, so it counts as empty."""
     pieces = [f"## leakguard: {_escaped(summary.conclusion(verdict))}\n"]
     room = SIZE_LIMIT - _SPARE - (used if used <= SIZE_LIMIT else 0)
     for piece in _pieces(verdict):
@@ -74,7 +74,7 @@ def _pieces(verdict: Verdict) -> Iterator[str]:
             most = "" if entry_.max is None else f"{entry_.max}{' per process' if entry_.per_process else ''}"
             yield f"| {number} | {status} | {matched} | {most} | {_code(entry_.title)} |"
         yield ""
-    for text, details in summary.notes(verdict):
+    for text, details in summary.remarks(verdict):
         yield f"- {_code(text)}"
         yield from (f"  - {_code(line.strip())}" for line in details)
 

@@ -1,4 +1,4 @@
-"""What a verdict comes to, apart from its groups: the sentences and tables that text and Markdown share."""
+"""The sentences and tables of a verdict that the text and Markdown reports share."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -73,50 +73,52 @@ def hang_headline(hang: Hang) -> str:
     return f"{hang.test or 'the run'} {_ENDINGS[hang.cause]}"
 
 
-class Note(NamedTuple):
+class Remark(NamedTuple):
     """One line of the summary, and the lines that stand under it."""
 
     text: str
     details: Sequence[str] = ()
 
 
-def notes(verdict: Verdict, *, verbose: bool = False) -> Iterator[Note]:
+def remarks(verdict: Verdict, *, verbose: bool = False) -> Iterator[Remark]:
     record = verdict.record
     if not verdict.rules.probe:
         yield from _on_entries(verdict)
     if verdict.rules.strict and verdict.enforced and not record.is_whole:
-        yield Note("strict: a run fails unless all of it was watched")
+        yield Remark("strict: a run fails unless all of it was watched")
     if kept := [leak.function for leak in record.leaks if leak.exempt and leak.exemption is None and not leak.allowed]:
         listed = _counted(kept) if verbose else []
-        yield Note(f"{len(kept):,} exempt as libraries' own threads{':' if verbose else ' (-v lists them)'}", listed)
+        yield Remark(f"{len(kept):,} exempt as libraries' own threads{':' if verbose else ' (-v lists them)'}", listed)
     if record.swept:
         where = listing(_first_few(sorted(record.swept, key=lambda site: -record.swept[site])))
         tasks = count(sum(record.swept.values()), "task")
-        yield Note(f"only the sweep at {where} ended {tasks}; see --leakguard-sweeps=judge")
-    yield from map(Note, _raised_in_the_grace(record))
+        yield Remark(f"only the sweep at {where} ended {tasks}; see --leakguard-sweeps=judge")
+    yield from map(Remark, _raised_in_the_grace(record))
     if record.abandoned:
-        yield Note("abandoned, since they would not end:", sorted(record.abandoned))
+        yield Remark("abandoned, since they would not end:", sorted(record.abandoned))
     if verbose and record.stragglers and record.passing:
         names = sorted({f"{each.kind} {each.function}" for each in record.passing})
-        yield Note("these outlived a test, and then ended by themselves:", names)
+        yield Remark("these outlived a test, and then ended by themselves:", names)
     yield from _on_trials(record, verbose)
     if verdict.offending and not verbose:
         ran_tests = record.exemptions_file is not None  # `leakguard run` has no baseline
-        yield Note(f"to excuse these for now, {'add --leakguard-baseline' if ran_tests else '-v gives the entries'}")
+        verb = "run" if verdict.rules.probe else "add"  # the two flags exclude one another
+        how = f"{verb} --leakguard-baseline" if ran_tests else "-v gives the entries"
+        yield Remark(f"to excuse these for now, {how}")
 
 
-def _on_trials(record: Record, verbose: bool) -> Iterator[Note]:
+def _on_trials(record: Record, verbose: bool) -> Iterator[Remark]:
     if kinds := [kind for kind in KINDS if kind in record.trials or (kind in TRIAL_KINDS and kind in record.kinds)]:
-        yield Note("ran " + listing(count(record.trials.get(kind, 0), f"{kind} trial") for kind in kinds))
+        yield Remark("ran " + listing(count(record.trials.get(kind, 0), f"{kind} trial") for kind in kinds))
     for reason, tests in record.untried.items():
-        yield Note(f"{count(len(tests), 'test')} not tried: {reason}", tests if verbose else _first_few(tests))
+        yield Remark(f"{count(len(tests), 'test')} not tried: {reason}", tests if verbose else _first_few(tests))
 
 
 def _first_few(texts: Sequence[str]) -> list[str]:
     return [*texts[:_FEW], *([f"{len(texts) - _FEW:,} more"] if texts[_FEW:] else [])]
 
 
-def _on_entries(verdict: Verdict) -> Iterator[Note]:
+def _on_entries(verdict: Verdict) -> Iterator[Remark]:
     blames = collections.defaultdict(list)
     if any(standing.status == "over" for standing in verdict.standings):
         for leak in verdict.record.leaks:
@@ -124,7 +126,7 @@ def _on_entries(verdict: Verdict) -> Iterator[Note]:
     for standing in verdict.standings:
         if standing.status in ("expired", "over", "stale"):
             details = list(_overflow(standing, blames[standing.number - 1])) if standing.status == "over" else []
-            yield Note(f"exemption {standing.number} is {status_of(standing)}: {standing.entry.title}", details)
+            yield Remark(f"exemption {standing.number} is {status_of(standing)}: {standing.entry.title}", details)
 
 
 def _overflow(standing: Standing, blames: list[str]) -> Iterator[str]:

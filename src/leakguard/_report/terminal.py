@@ -56,7 +56,7 @@ def report(verdict: Verdict, *, verbose: bool = False, with_hangs: bool = False)
         lines += map(Line, _probe_tables(verdict))
     for fault in sorted(verdict.record.faults)[:3]:
         lines += [Line(OUR_FAULT, "bad"), *(Line("  " + plain(line)) for line in fault.splitlines())]
-    for text, details in summary.notes(verdict, verbose=verbose):
+    for text, details in summary.remarks(verdict, verbose=verbose):
         lines += [Line(f"leakguard: {plain(text)}", "doubtful"), *(Line(f"  {plain(line)}") for line in details)]
     tone: Tone = "bad" if verdict.failed else "good" if summary.is_clean(verdict) else "doubtful"
     return [*lines, Line(f"leakguard: {plain(summary.conclusion(verdict))}", tone)]

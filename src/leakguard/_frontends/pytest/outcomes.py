@@ -17,10 +17,10 @@ def show_failure(config: pytest.Config, verdict: Verdict) -> None:
     offending = verdict.offending if verdict.enforced else []
     late = [leak for leak in offending if not leak.errored]
     others = list(_other_errors(verdict))
-    if hooks.junit_is_green(config):  # whatever became of the tests' errors, it must not stay so
+    if hooks.junit_is_green(config):  # a plugin dropped the tests' errors, so add every leak
         unshown = offending
     else:
-        # A test that xfailed, or passed on a rerun, has no failure in the file for its leaks to hide behind.
+        # A failed test gets no second error. One that xfailed, or passed on a rerun, shows no failure, so it does.
         files = verdict.record.files.values()
         failed = {test for file in files for test, outcome in file.tests.items() if outcome == "failed"}
         unshown = [leak for leak in late if not (leak.after_failure and leak.test in failed)]

@@ -33,7 +33,7 @@ class Inbox:
         self._outputs[node.gateway.id] = getattr(node, "workeroutput", {}).get(_KEY)
 
     def records(self, kinds: frozenset[str]) -> list[Record]:
-        """A worker that sent nothing took its leaks with it."""
+        """A worker that sent no record counts as crashed."""
         if not self._outputs:
             return []
         from leakguard._report import json
