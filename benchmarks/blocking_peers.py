@@ -24,8 +24,17 @@ BLOCKS = {
     """,
     "`subprocess.run`": "subprocess.run(['sleep', '0.3'])  # here",
     "a loop in Python": "while time.thread_time() < START + 0.3: sum(range(10_000))  # here",
-    "a C call that lets go of the interpreter": "hashlib.pbkdf2_hmac('sha256', b'a', b'b', 2_000_000)  # here",
-    "a C call that holds the interpreter": "re.match('(a+)+b', 'a' * 23)  # here",
+    "a C call that releases the GIL": "hashlib.pbkdf2_hmac('sha256', b'a', b'b', 2_000_000)  # here",
+    "a C call that holds the GIL": "re.match('(a+)+b', 'a' * 23)  # here",
+    "work that logs every millisecond": """
+        with open(os.devnull, "w", buffering=1) as log:
+            while time.thread_time() < START + 0.3: print(sum(range(50_000)), file=log)  # here
+    """,
+    "many short SQLite queries": """
+        database = sqlite3.connect(":memory:")
+        while time.thread_time() < START + 0.3: database.execute("select 1").fetchall()  # here
+    """,
+    "a loop around `uuid.uuid4`": "while time.thread_time() < START + 0.3: uuid.uuid4()  # here",
 }
 NO_BLOCKS = {
     "a sleep in a thread": "await asyncio.to_thread(time.sleep, 0.3)",
@@ -44,7 +53,7 @@ CHECKS = {
     Tool("blockbuster", "blockbuster"): "with blockbuster.blockbuster_ctx()",
 }
 PROGRAM = """\
-import asyncio, gc, hashlib, os, re, socket, subprocess, threading, time, traceback
+import asyncio, gc, hashlib, os, re, socket, sqlite3, subprocess, threading, time, traceback, uuid
 import uvloop, {tool}
 
 async def work(seconds):

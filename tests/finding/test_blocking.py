@@ -13,15 +13,16 @@ import sys
 import threading
 import time
 import warnings
+import weakref
 
 import pytest
 
 import leakguard
 from leakguard._cpython.real import FREE_THREADED
+from leakguard._kinds.blocking import meters
 from leakguard._kinds.blocking.holds import measure
-from leakguard._kinds.blocking.hooks import meters
-from leakguard._kinds.blocking.hooks.steps import LongStep
-from leakguard._kinds.blocking.hooks.watchdog import Reading, Sample, Watchdog
+from leakguard._kinds.blocking.steps import LongStep
+from leakguard._kinds.blocking.watchdog import Reading, Sample, Watchdog
 
 ON = "--leakguard-kinds=default,blocking,native-thread"
 APP = """
@@ -34,10 +35,14 @@ APP = """
         until = time.thread_time() + seconds
         while time.thread_time() < until:
             sum(range(100_000))
-            os.urandom(1)  # lets go of the interpreter for an instant, but not so often that the manual's limit applies
+            os.urandom(1)  # releases the GIL for an instant
 
     async def log_in(seconds=0.25):
         hash_password(seconds)
+
+    async def log_in_everyone():
+        for _ in range(8):
+            await log_in(0.03)
 
     async def import_lazily():
         import slow
@@ -66,7 +71,7 @@ def nap():
 
 
 def scan():
-    """One call that holds the interpreter, long enough on any machine."""
+    """One call that holds the GIL, long enough on any machine."""
     for length in range(21, 40):
         start = time.thread_time()
         re.match(r"(a+)+b", "a" * length)
@@ -126,46 +131,209 @@ def test_own_code_that_holds_the_loop_fails_its_test(project):
     assert found["test_fixture"]["fixture"] == "account"
 
 
-@pytest.mark.skipif(FREE_THREADED, reason="it has no switch interval to shorten")
-def test_the_first_look_gets_its_turn_and_the_programs_threads_switch_as_before(project):
-    project.tests("""
-        real = getattr(sys.getswitchinterval, "__wrapped__", sys.getswitchinterval)
+def test_the_programs_threads_are_scheduled_as_before():
+    async def main():
+        await asyncio.sleep(0.05)
+        return sys.getswitchinterval, sys.getswitchinterval()
 
-        async def test_alone():
-            for _ in range(1000):  # a thread that started earlier in the run delays it by one look
-                if real() < 0.005:
-                    break
-                await asyncio.sleep(0.01)
-            assert real() < sys.getswitchinterval() == 0.005
-
-        def test_in_a_thread():
-            (thread := threading.Thread(target=lambda: kept.append(real()))).start()
-            thread.join()
-            assert kept == [0.005]
-    """)
-    result = project.run(ON)
-    assert (result.status, result.marked("failure")) == (0, [])
+    with find():
+        watched = asyncio.run(main())
+    assert watched == (sys.getswitchinterval, sys.getswitchinterval())
 
 
-@pytest.mark.skipif(FREE_THREADED, reason="no call holds the interpreter")
-def test_a_long_call_that_begins_during_a_look_is_not_blamed_on_what_follows_it(project):
+def test_a_tests_own_task_is_named_after_the_product_code_that_it_calls(project):
     project.write("app.py", APP)
     project.tests("""
         import app
-        from leakguard._kinds.blocking.hooks.turns import Turns
+
+        @pytest.fixture
+        async def log_in():
+            await app.log_in()
+
+        @pytest.fixture
+        def hash_password():
+            asyncio.run(app.log_in())
+
+        async def helper():
+            await app.log_in()
+
+        async def test_fixtures_with_products_names(log_in):
+            pass
+
+        def test_plain_fixture(hash_password):
+            pass
+
+        async def test_through_a_helper():
+            await helper()
+
+        async def test_just_the_limit_beside_a_sleep_of_its_own():
+            time.sleep(0.03)
+            await app.log_in(0.1)
+            time.sleep(0.03)
+
+        async def test_calls_that_only_add_up():
+            for _ in range(6):
+                app.crunch(0.03)
+            for _ in range(6):
+                await app.log_in(0.03)
+
+        async def test_one_call_that_adds_up():
+            await app.log_in_everyone()
+    """)
+    result = project.run(ON)
+    assert result.blamed == [
+        ("test_fixtures_with_products_names", "log_in"),
+        ("test_just_the_limit_beside_a_sleep_of_its_own", "log_in"),
+        ("test_one_call_that_adds_up", "log_in_everyone"),
+        ("test_plain_fixture", "log_in"),
+        ("test_through_a_helper", "log_in"),
+    ]
+
+
+def test_a_wait_on_a_private_loop_delays_nobody(project):
+    project.write("app.py", APP)
+    project.write(
+        "facade.py",
+        """
+        import asyncio, app
+
+        def log_in(run=asyncio.run):
+            run(app.log_in())
+
+        def log_in_beside_another():
+            async def main():
+                beat = asyncio.create_task(asyncio.sleep(0))
+                await app.log_in()
+                await beat
+            asyncio.run(main())
+    """,
+    )
+    project.tests("""
+        import facade, uvloop
+
+        def test_alone():
+            facade.log_in()
+            facade.log_in(uvloop.run)
+            facade.log_in((loop := asyncio.new_event_loop()).run_until_complete)
+            loop.close()
+
+        def test_beside_another():
+            facade.log_in_beside_another()
+    """)
+    assert [test for test, _ in project.run(ON).blamed] == ["test_beside_another"]
+
+
+def test_under_trio_it_says_that_it_did_not_watch(project):
+    pytest.importorskip("trio")
+    project.tests("import trio\ndef test_it():\n    trio.run(trio.sleep, 0)")
+    result = project.run(ON)
+    assert ("blocking steps under trio" in result.output, "no leaks" in result.last_line) == (True, False)
+
+
+def test_finalisers_stay_on_the_programs_thread(project):
+    project.tests("""
+        class Store:
+            def __init__(self):
+                self.itself = self
+
+            def __del__(self):
+                kept.append(threading.get_ident())
+
+        async def test_it():
+            gc.set_threshold(20)
+            for _ in range(20):
+                Store()
+                time.sleep(0.025)
+                await asyncio.sleep(0)
+            gc.collect()
+            assert kept == [threading.get_ident()] * 20
+    """)
+    assert project.run(ON).status == 0
+
+
+def test_a_sampled_call_releases_its_variables_as_it_returns():
+    class Payload:
+        pass
+
+    def work():
+        payload = Payload()
+        nap()
+        return weakref.ref(payload)
+
+    async def main():
+        return work()()
+
+    with find() as leaks:
+        assert asyncio.run(main()) is None
+    assert len(leaks) == 1
+
+
+@pytest.mark.parametrize("then", ["ends", "awaits"])
+def test_a_blocks_first_step_with_no_run_around_it(project, then):
+    project.write(
+        "main.py",
+        f"""
+        import asyncio, time, leakguard, uvloop
+
+        async def main():
+            async with leakguard.find_leaks(kinds=["blocking"]) as leaks:
+                time.sleep(0.25)
+                {"await asyncio.sleep(0.3)" if then == "awaits" else ""}
+            print([(leak.function, leak.stack[-1].line, leak.seconds < 0.5) for leak in leaks])
+
+        asyncio.run(main())
+        uvloop.run(main())
+    """,
+    )
+    assert project.python("main.py").output.splitlines() == ["[('__main__.main', 6, True)]"] * 2
+
+
+def test_where_no_thread_can_read_anothers_cpu_time(monkeypatch):
+    """As on macOS and Windows."""
+
+    def compute():
+        until = time.thread_time() + 0.25
+        while time.thread_time() < until:
+            pass
+
+    def turn_over_the_gil():
+        thread.start()
+        time.sleep(0.001)
+
+    async def main():
+        for step in (turn_over_the_gil, nap, compute):
+            step()
+            await asyncio.sleep(0)
+            await asyncio.to_thread(thread.join)
+
+    monkeypatch.setattr(meters.Meters, "cpu_clock_of", None)
+    monkeypatch.setattr(meters, "times_asleep", lambda: None)
+    thread = threading.Thread(target=scan)
+    with find() as leaks:
+        asyncio.run(main())
+    assert [short(leak.top_function) for leak in leaks] == ["nap", "compute"]
+
+
+@pytest.mark.skipif(FREE_THREADED, reason="no call holds the GIL")
+def test_a_long_call_that_begins_during_a_sample_is_not_blamed_on_what_follows_it(project):
+    project.write("app.py", APP)
+    project.tests("""
+        import app
+        from leakguard._kinds.blocking.watchdog import Watchdog
 
         async def test_builds_its_data(monkeypatch):
-            def ask(*args):
-                if not in_mid_look.is_set():
-                    in_mid_look.set()
+            def pause(watchdog):
+                if not in_mid_sample.is_set():
+                    in_mid_sample.set()
                     time.sleep(0.002)
+                return watchdog.tick
 
             start = time.thread_time()
             sum(range(1_000_000))
             size = int(1_000_000 * 0.3 / (time.thread_time() - start))
-            in_mid_look = threading.Event()
-            monkeypatch.setattr(Turns, "ask", ask)
-            in_mid_look.wait()
+            in_mid_sample = threading.Event()
+            monkeypatch.setattr(Watchdog, "_pause", pause)
+            in_mid_sample.wait()
             sum(range(size))
             app.crunch(0.04)
     """)
@@ -301,7 +469,7 @@ def test_other_runners(project):
                 await app.log_in()
     """)
     result = project.run(ON, "-p", "anyio", "--asyncio-mode=strict")
-    assert result.blamed == [("test_anyio[asyncio]", "test_anyio"), ("test_unittest", "Case.test_unittest")]
+    assert result.blamed == [("test_anyio[asyncio]", "log_in"), ("test_unittest", "log_in")]
     assert {leak["top_function"] for leak in result.leaks} == {"app.hash_password"}
 
 
@@ -366,8 +534,8 @@ def test_beside_blockbuster():
     assert [short(leak.function) for leak in leaks] == ["crunch"]
 
 
-@pytest.mark.skipif(not getattr(sys, "_is_gil_enabled", lambda: True)(), reason="no thread holds the interpreter")
-def test_a_step_is_not_blamed_for_another_threads_hold_on_the_interpreter():
+@pytest.mark.skipif(not getattr(sys, "_is_gil_enabled", lambda: True)(), reason="no thread holds the GIL")
+def test_a_step_is_not_blamed_for_another_threads_hold_on_the_gil():
     async def main():
         thread.start()
         time.sleep(0.001)
@@ -416,26 +584,6 @@ def test_a_long_call_in_the_first_step_though_the_watchdog_is_slow_to_start(monk
     assert [[frame.function for frame in leak.stack[1:]] for leak in leaks] == [[f"re.{re.match.__name__}"]]
 
 
-def test_a_finaliser_that_runs_a_loop_as_the_watchdog_starts(project):
-    project.tests("""
-        from leakguard._kinds.blocking.hooks.watchdog import Watchdog
-
-        def test_it(monkeypatch):
-            pause, ran = Watchdog._pause, threading.Event()
-
-            def collecting(watchdog):
-                if not ran.is_set():
-                    asyncio.run(asyncio.sleep(0))
-                    ran.set()
-                return pause(watchdog)
-
-            monkeypatch.setattr(Watchdog, "_pause", collecting)
-            asyncio.run(asyncio.sleep(0))
-            assert ran.wait(30)
-    """)
-    assert project.run("--leakguard-kinds=blocking").status == 0
-
-
 def test_an_earlier_wait_for_a_core_excuses_nothing(monkeypatch):
     waited = [0.0]
     monkeypatch.setattr(meters, "time_queued", lambda: waited[0])
@@ -454,7 +602,7 @@ HERE = ((nap.__code__, 0, __name__),)
 
 
 @pytest.mark.parametrize(
-    ("looks", "queued", "proved"),
+    ("intervals", "queued", "proved"),
     [
         pytest.param([(0.01, 0)] * 30, 0, 0.3, id="asleep"),
         pytest.param([(0.01, 0)] * 30, 0.28, 0.02, id="waiting for a core"),
@@ -463,11 +611,11 @@ HERE = ((nap.__code__, 0, __name__),)
         pytest.param([(0.5, 0.5)], 0, 0.03, id="the machine stood still"),
     ],
 )
-def test_only_time_that_is_accounted_for_counts(looks, queued, proved):
-    start = reading = Reading(0, 0, 0, 0)
+def test_only_time_that_is_accounted_for_counts(intervals, queued, proved):
+    start = reading = Reading(0, 0, 0, 0, 0)
     samples = []
-    for elapsed, cpu in looks:
+    for elapsed, cpu in intervals:
         reading = reading._replace(at=reading.at + elapsed, cpu=reading.cpu + cpu)
         samples.append(Sample(reading, HERE, witnessed=0.03))
-    hold = measure(LongStep(None, None, start, samples, queued, 0.01), lambda stack: True)
+    (hold,) = measure(LongStep(None, None, start, samples, queued, 0.01), lambda sample: True)
     assert hold.proved == pytest.approx(proved)

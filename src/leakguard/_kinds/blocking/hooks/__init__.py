@@ -1,1 +1,0 @@
-"""Times the steps of each loop, and samples the long ones."""
