@@ -154,6 +154,8 @@ def test_a_loop_that_stays_in_use_wakes_its_sleepers(project):
             async def main():
                 kept.append(asyncio.create_task(asyncio.sleep(0.02)))
             loop.run_until_complete(main())
+
+        def test_next(loop): ...
     """)
     assert project.run("--leakguard-scope=test").status == 0
 
