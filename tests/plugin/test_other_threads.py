@@ -214,3 +214,25 @@ def test_a_look_at_a_stack_keeps_none_of_it_alive(project):
             assert watched() is None
     """)
     assert project.run("--leakguard-grace=30").status == 0
+
+
+def test_a_leak_in_each_test_costs_no_full_collection_for_each(project):
+    project.tests("""
+        class Dropped:
+            def __init__(self):
+                self.spooler, self.cycle = Spooler().start(), self
+
+            def __del__(self):
+                self.spooler.closing.set()
+
+        @pytest.mark.parametrize("number", range(20))
+        def test_leaks(number):
+            Spooler().start()
+            kept.append(gc.get_stats()[2]["collections"])
+
+        def test_garbage_still_stops_its_thread():
+            Dropped()
+            assert kept[-1] - kept[0] < 5
+    """)
+    result = project.run("--leakguard-scope=test")
+    assert (len(result.leaks), result.marked("failure")) == (20, [])

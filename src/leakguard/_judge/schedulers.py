@@ -4,7 +4,6 @@ Any doubt means "not quiet": the cost of that is time, never a wrong verdict.
 """
 
 import concurrent.futures
-import gc
 import types
 from asyncio import Future, all_tasks  # bound now, since tests mock the package's names
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -14,6 +13,7 @@ from leakguard._core.ledger import Owners
 from leakguard._cpython import loops, names, transports, trio
 from leakguard._cpython.real import Real, running_loop
 from leakguard._cpython.tasks import current_task
+from leakguard._judge.garbage import Collector
 from leakguard._judge.sleepers import Sleepers
 from leakguard._judge.suspects import Docket, Suspect
 
@@ -50,7 +50,7 @@ class Schedulers:
             return is_free and self._sleepers.run_once(loop)
 
     def collect_garbage(self) -> None:
-        gc.collect()
+        self._session.shared.setdefault(Collector, Collector()).collect(self._since)
 
     def is_busy(self) -> bool | None:
         busy = [loops.is_busy(loop) for loop in self._loops]

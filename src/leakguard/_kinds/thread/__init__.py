@@ -58,6 +58,7 @@ class Threads(Living[Started], Waker):
         self._cache_workers: dict[int, Started] = {}  # by their first serial
         self._exit_hooks = ExitHooks()
         self._spared: dict[object, Started] = {}  # by the line that started it: a thread that an exit hook will stop
+        self._untimed: dict[int, Callable[[], bool]] = {}  # by ident, for waits with no timeout: the last proof
         self._foreign: set[int] = set()  # threads that `threading` did not start and that predate us, such as xdist's
         self._older: dict[int, Origin] = {}  # the other threads that predate us, by id
 
@@ -188,6 +189,8 @@ class Threads(Living[Started], Waker):
 
     def _parked(self, ident: int, frame: FrameType, deadline: float) -> Callable[[], bool] | None:
         """If the thread sleeps past the deadline unless it is woken: a check that it has not been."""
+        if (earlier := self._untimed.get(ident)) is not None and earlier():
+            return earlier  # leaked threads pile up, and each verdict asks about them all
         origin = self.table.of(hooks.with_ident(ident))
         if origin is not None and origin.is_plugins:
             return lambda: True
@@ -196,6 +199,8 @@ class Threads(Living[Started], Waker):
         if (wait := hooks.condition_wait(frame)) is None:
             return None
         timeout, is_unnotified = wait
+        if timeout is None:
+            self._untimed[ident] = is_unnotified
         # A timed wait began after its thread did, which bounds how soon it can end.
         began = origin.running_since if origin is not None else None
         if timeout is not None and not (began and isinstance(timeout, int | float) and began + timeout > deadline):

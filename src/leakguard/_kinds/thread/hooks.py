@@ -114,8 +114,8 @@ def condition_wait(frame: FrameType) -> tuple[object, Callable[[], bool]] | None
     known = dict(variables(frame)) if frame.f_code is _CONDITION_WAIT else {}
     if "waiter" not in known:
         return None
-    waiters = names.stored(known["self"], "_waiters")
-    return known["timeout"], lambda: known["waiter"] in waiters
+    waiter, waiters = known["waiter"], names.stored(known["self"], "_waiters")
+    return known["timeout"], lambda: waiter in waiters
 
 
 def is_busy_cache_worker(thread: Any, function: str) -> bool:
