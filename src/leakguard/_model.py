@@ -120,7 +120,7 @@ class Leak:
     replay: str | None = None
 
     def _but(self, changes: dict[str, object]) -> "Leak":
-        """Like `dataclasses.replace`, and many times faster. Leaks come in crowds."""
+        """Like `dataclasses.replace`, and many times faster."""
         leak = object.__new__(Leak)
         object.__setattr__(leak, "__dict__", self.__dict__ | changes)
         return leak
@@ -151,7 +151,7 @@ _LIKENESS = operator.attrgetter("kind", "function", "generic", "created_by", "or
 
 
 def alike(leaks: Iterable[Leak]) -> Iterator[list[Leak]]:
-    """Runs of neighbours that belong in one group and under one entry, so that a crowd is sorted by one look."""
+    """Runs of neighbours that belong in one group and under one entry, so that each run is matched only once."""
     for _, members in itertools.groupby(leaks, _LIKENESS):
         run = list(members)
         yield from ([leak] for leak in run) if run[0]._info.at else [run]

@@ -46,7 +46,7 @@ class Watch:
         self.open = True
         self.interrupted = False  # by Ctrl-C, so the run is ending and no grace is long
         self.findings: list[Finding] = []
-        self.described: dict[object, dict[str, Any]] = {}  # leaks come in crowds, and each crowd is described once
+        self.described: dict[object, dict[str, Any]] = {}  # the fields of leaks that differ only in name, by their key
         self.stragglers: dict[int, Passing] = {}  # by serial
         self.passing: set[Passing] = set()
         self.raised: set[Raised] = set()
@@ -76,7 +76,7 @@ class Owner:
     failed = False
     ended = False
     reported = False
-    is_being_judged = False  # the judge is still looking for the rest of its leaks
+    is_being_judged = False  # the judge is still searching for the rest of its leaks
     swept: "weakref.ref[Any] | None" = None  # the loop at whose shutdown a leak was last reported
     held: set[Any] | None = None  # if set, its tasks are kept from the collector
     _lead: "Owner | None" = None
@@ -120,7 +120,9 @@ class Origin(weakref.ref[Any]):
     serial: int
     parent: int  # the serial of the task or thread that started it, or 0
     lines: tuple[Place, ...]  # users' and libraries' code on the way to its start: the creator, then its callers
-    owners: Owners | None  # who has yet to judge it, and whom its descendants inherit. None marks machinery.
+    # Who has yet to judge it, and whom its descendants inherit. None for machinery, such as a runner's own task,
+    # which is never a leak and passes no blame on.
+    owners: Owners | None
     tally: Any  # these two are a monitor's, and unset without one
     time: float
 
@@ -132,7 +134,7 @@ class Origin(weakref.ref[Any]):
     root = False  # the task that a runner was asked to run
     is_cleanup = False  # a task that a cancelled one started as it unwound, or a descendant of that
     is_worker = False  # of a pool: it waits between jobs by design
-    running_since: float | None = None  # set if it runs on while the judge looks at it, as a thread does
+    running_since: float | None = None  # set for a thread, which keeps running while it is judged
 
     @classmethod
     def without_site(cls, thing: object, owners: Owners | None) -> Self:

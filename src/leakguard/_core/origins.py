@@ -31,7 +31,7 @@ class Origins:
         self.tasks = tasks
         self.sites = Sites()
         self.ambient: Owners = ()  # the test or fixture that is running
-        self.acting: dict[int, Owners] = {}  # replaces `ambient`, by thread, while the judge turns a loop
+        self.acting: dict[int, Owners] = {}  # replaces `ambient`, by thread, while the judge runs a loop
         # For each loop, the latest owners whose callbacks started something, to detect respawning.
         self.by_callback: weakref.WeakKeyDictionary[Any, tuple[Owners, ...]] = weakref.WeakKeyDictionary()
         self.main = get_ident()

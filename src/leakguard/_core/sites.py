@@ -40,7 +40,7 @@ class Sites:
         # By the address of the instruction, which is unique since the place holds its code.
         self.places: dict[int, Place] = {}
         # A tree of the stacks that have been read, by those addresses from the innermost out. Its leaves are lines.
-        # An address is dear to work out, so a branch also has the latest code at each offset, with where it leads.
+        # An address is expensive to compute, so a branch also has the latest code at each offset, with where it leads.
         self.routes: dict[int, Any] = {}
         self._route_steps = 0
         self._own: list[OwnCode] = []

@@ -73,7 +73,7 @@ class Patches:
 
     @contextlib.contextmanager
     def hooking(self, what: str) -> Iterator[None]:
-        """Around the patches that `what` needs. If a hook point is missing, the watches hear that they are blind."""
+        """Around the patches that `what` needs. If a hook point is missing, the watches are marked as blind."""
         try:
             yield
         except (AttributeError, ImportError, LookupError, TypeError) as error:

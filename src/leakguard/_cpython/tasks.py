@@ -125,12 +125,12 @@ class _Unlocked:
 
 
 def self_test(was_noted: Callable[[Task[Any]], bool]) -> str | None:
-    """Make and drop a task on a stand-in loop. The hook point that missed it, if one did."""
+    """Make and drop a task on a dummy loop. The hook point that missed it, if one did."""
 
     async def nothing() -> None: ...
 
     messages: list[str] = []
-    loop: Any = _StandIn()
+    loop: Any = _DummyLoop()
     loop.call_exception_handler = lambda context: messages.append(context["message"])
     coroutine = nothing()
     task = Task(coroutine, loop=loop, name="leakguard")
@@ -141,7 +141,7 @@ def self_test(was_noted: Callable[[Task[Any]], bool]) -> str | None:
     return None if messages == [DESTROYED] else "the loop's call_exception_handler"
 
 
-class _StandIn:
+class _DummyLoop:
     def __getattr__(self, name: str) -> Function:
         return lambda *args, **kwargs: None
 

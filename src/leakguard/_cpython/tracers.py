@@ -39,7 +39,7 @@ def entries(loop: Any = None) -> list[FunctionType]:
 
 
 def _replacement_on(loop: Any) -> object:
-    """A `create_task` set on this one loop. To look in its `__dict__` would slow it for good before Python 3.13."""
+    """A `create_task` set on this one loop. To read its `__dict__` would slow it for good before Python 3.13."""
     method = loop.create_task
     return None if type(method) is MethodType and method.__func__ is type(loop).create_task else method
 

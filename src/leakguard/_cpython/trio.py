@@ -15,7 +15,7 @@ Judgement = Callable[[], Coroutine[Any, Any, None]]
 
 
 def hook(patches: Patches, spawned: Callable[[Any, bool], None], ending: Callable[[Any], Judgement | None]) -> None:
-    """`spawned(task, is_system)` hears of each task. What `ending(runner)` returns is run after the main task."""
+    """`spawned(task, is_system)` is called for each task. What `ending(runner)` returns is run after the main task."""
 
     def make(original: Function) -> Function:
         def task_exited(runner: Any, task: Any, outcome: object) -> object:

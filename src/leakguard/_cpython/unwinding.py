@@ -5,7 +5,7 @@ import functools
 import gc
 import weakref
 from asyncio import CancelledError  # bound now, since tests mock the package's names
-from types import CodeType
+from types import CodeType, CoroutineType
 from typing import Any
 
 from leakguard._cpython import names, tasks
@@ -21,8 +21,11 @@ class Cancelled:
 
     def __init__(self, task: Any) -> None:
         self._task = weakref.ref(task)
-        frames = map(names.frame_of, names.await_chain(task.get_coro()))
-        self._awaits = [(frame.f_code, frame.f_lasti) for frame in frames if frame is not None]
+        self._awaits: list[tuple[CodeType, int]] = []
+        coroutine = task.get_coro()
+        while type(coroutine) is CoroutineType and (frame := coroutine.cr_frame) is not None:
+            self._awaits.append((frame.f_code, frame.f_lasti))
+            coroutine = coroutine.cr_await
 
     def is_cleaning_up(self) -> bool:
         """Whether it is handling its cancellation, or has moved on to code that cannot lead back to where it was.

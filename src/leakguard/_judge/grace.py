@@ -1,51 +1,22 @@
 """The wait in which suspects may finish on their own, as a state machine.
 
-It never sleeps and runs no loop. Its driver calls `step`, pauses for as long as that says, turns the loops once, and
-calls it again. So its races can be played through with fakes.
+It never sleeps and runs no loop. Its driver calls `step`, pauses for as long as that says, runs one iteration of each
+loop, and calls it again. So its races can be tested with fakes.
 """
 
 import enum
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable
 
-from leakguard._core.ledger import Owner, Owners
-from leakguard._judge.suspects import RETRIES, Suspect
+from leakguard._core.ledger import Owner
+from leakguard._judge.schedulers import Schedulers
+from leakguard._judge.suspects import RETRIES, Docket, Suspect
 
 PAUSE = 0.001
 HANDOVER = 0.05  # seconds past the grace for a thread that is starting a successor
-BURST = 20  # turns between two looks: enough for a cancellation to unwind
+BURST = 20  # iterations between two listings of the suspects: enough for a cancellation to unwind
 
 
-class Docket(Protocol):
-    """What the grace needs of a `Trial`."""
-
-    @property
-    def convicts(self) -> bool: ...
-    def suspects(self, since: int = 0) -> list[Suspect]: ...
-    def convict(self, suspects: list[Suspect]) -> None: ...
-    def acquit(self, suspect: Suspect) -> None: ...
-    def reported(self, owner: Owner) -> set[str]: ...
-
-
-class Schedulers(Protocol):
-    """The loops and threads that can move a suspect on."""
-
-    def is_busy(self) -> bool | None:
-        """Whether a loop that the driver turns has ready callbacks. None if one does not show."""
-
-    def is_quiet(self, seconds: float, suspects: Sequence[Suspect]) -> bool:
-        """Whether it is certain that nothing moves these suspects on for so long."""
-
-    def renewing_here(self) -> Owners:
-        """Who answers for what a ready callback may be about to start, in place of one that has ended."""
-
-    def renewing_elsewhere(self) -> Owners:
-        """The same, where another thread has the next move."""
-
-    def collect_garbage(self) -> None: ...
-
-
-class State(enum.Enum):
+class Stage(enum.Enum):
     WAITING = "some suspects are alive, and have time left"
     BETWEEN = "none is alive, but a callback may be about to start the next"
     CLOSING = "an owner's time is up, and it may have leaks that are between two generations"
@@ -59,63 +30,63 @@ class Grace:
         self._docket, self._schedulers, self._clock = docket, schedulers, clock
         self._start = clock()
         self._open: dict[tuple[int, Owner], Suspect] = {}  # the undecided, by serial and owner
-        self._turns = 0  # in this state, or since the last look
+        self._iterations = 0  # in this stage, or since the last listing
         self._collected = self._has_waited = False
         self._judged_at: dict[Owner, int] = {}  # the newest serial that its first verdict took in
         self._closing_at = 0.0  # the time by which CLOSING tells who is overdue
-        self._is_being_judged: set[Owner] = set()
-        self._follow(suspects)
-        self.state = State.WAITING if suspects else State.BETWEEN
+        self._being_judged: set[Owner] = set()
+        self._keep(suspects)
+        self.stage = Stage.WAITING if suspects else Stage.BETWEEN
 
     def step(self) -> float | None:
-        """Call it after each turn of the loops. Returns the seconds to pause before the next, or None at the end."""
-        self._turns += 1
-        pause = {State.WAITING: self._wait, State.BETWEEN: self._between, State.CLOSING: self._close}[self.state]()
-        return None if self.state is State.OVER else pause
+        """Call it after each iteration. Returns the seconds to pause before the next, or None at the end."""
+        self._iterations += 1
+        pause = {Stage.WAITING: self._wait, Stage.BETWEEN: self._between, Stage.CLOSING: self._close}[self.stage]()
+        return None if self.stage is Stage.OVER else pause
 
     def end(self) -> None:
         """Call it however the driver stops."""
-        self._enter(State.OVER)
+        self._enter(Stage.OVER)
 
     @property
     def _elapsed(self) -> float:
         return self._clock() - self._start
 
-    def _enter(self, state: State) -> float:
-        self.state, self._turns = state, 0
-        while self._is_being_judged:
-            self._is_being_judged.pop().is_being_judged = False
+    def _enter(self, stage: Stage) -> float:
+        self.stage, self._iterations = stage, 0
+        while self._being_judged:
+            self._being_judged.pop().is_being_judged = False
         return 0
 
-    def _follow(self, suspects: list[Suspect]) -> None:
+    def _keep(self, suspects: list[Suspect]) -> None:
         earlier, self._open = self._open, {(each.origin.serial, each.owner): each for each in suspects}
         for key, suspect in earlier.items():
             if key not in self._open and not suspect.is_released:
                 self._docket.acquit(suspect)
 
-    def _look(self) -> list[Suspect]:
-        self._follow(suspects := self._docket.suspects())  # listed anew, since suspects start successors
+    def _relist(self) -> list[Suspect]:
+        self._keep(suspects := self._docket.suspects())  # listed anew, since suspects start successors
         return suspects
 
     def _wait(self) -> float:
         busy = self._schedulers.is_busy()
-        if busy is not False and self._turns < BURST:
+        if busy is not False and self._iterations < BURST:
             return 0
-        self._turns, self._has_waited = 0, True
+        self._iterations, self._has_waited = 0, True
         left = max(owner.grace for _, owner in self._open) - self._elapsed
         # Asked before the suspects are listed: if all is quiet now, none of them can end after that.
         quiet_for = left if left > 0 and self._schedulers.is_quiet(left, [*self._open.values()]) else None
         known = self._open.keys()
-        if not (suspects := self._look()):
-            return self._enter(State.BETWEEN)
+        if not (suspects := self._relist()):
+            return self._enter(Stage.BETWEEN)
         return self._decide(suspects, quiet_for if self._open.keys() <= known else None, busy)
 
     def _between(self) -> float:
-        if not (suspects := self._look()) and (pause := self._while_renewing()) is not None:
+        if not (suspects := self._relist()) and (pause := self._while_renewing()) is not None:
             return pause
-        if not (suspects := suspects or self._look()):
-            return self._enter(State.OVER)
-        self._enter(State.WAITING)
+        if not (suspects := suspects or self._relist()):
+            return self._enter(Stage.OVER)
+        self._enter(Stage.WAITING)
         # A chain could be between two generations at the end of every burst, so its time is checked here too.
         return self._decide(suspects, None, True) if self._has_waited else 0
 
@@ -124,7 +95,7 @@ class Grace:
         left = max(owner.grace for owner in owners) - elapsed
         quiet = quiet_for is not None and quiet_for >= left
         if not self._docket.convicts:
-            return self._enter(State.OVER) if quiet or left <= 0 else 0 if busy else PAUSE
+            return self._enter(Stage.OVER) if quiet or left <= 0 else 0 if busy else PAUSE
         if (
             not self._collected
             and (quiet or elapsed >= min(left, HANDOVER))
@@ -135,33 +106,33 @@ class Grace:
             return 0
         if quiet:
             self._convict(suspects)
-            return self._enter(State.OVER)
+            return self._enter(Stage.OVER)
         self._closing_at = self._allow_for_handover(suspects, elapsed)
         if overdue := {owner.lead for owner in owners if owner.grace <= self._closing_at}:
-            self._enter(State.CLOSING)
+            self._enter(Stage.CLOSING)
             for lead in overdue:
                 lead.is_being_judged = True
-            self._is_being_judged = overdue
+            self._being_judged = overdue
             return self._close(suspects)
         return 0 if busy else PAUSE
 
     def _close(self, suspects: list[Suspect] | None = None) -> float:
-        self._convict_overdue(self._look() if suspects is None else suspects)
+        self._convict_overdue(self._relist() if suspects is None else suspects)
         if (pause := self._while_renewing()) is not None:
             return pause
-        self._convict_overdue(self._look())  # another thread's callback may have ended just now
+        self._convict_overdue(self._relist())  # another thread's callback may have ended just now
         self._open = {key: suspect for key, suspect in self._open.items() if self._is_undecided(suspect)}
-        self._enter(State.WAITING if self._open else State.OVER)
+        self._enter(Stage.WAITING if self._open else Stage.OVER)
         return 0 if self._schedulers.is_busy() else PAUSE
 
     def _while_renewing(self) -> float | None:
         """The pause, if a callback may be about to start something: here for one burst, elsewhere for the grace."""
         # Other threads are asked first, since their move may be to give one of our loops a callback.
         graces = [owner.grace for owner in self._schedulers.renewing_elsewhere()]
-        if self._turns <= BURST and self._schedulers.renewing_here():
+        if self._iterations <= BURST and self._schedulers.renewing_here():
             return 0
         if graces and self._elapsed <= max(graces) + HANDOVER:
-            self._turns -= 1  # waiting for them does not use up the burst
+            self._iterations -= 1  # waiting for them does not use up the burst
             return PAUSE
         return None
 

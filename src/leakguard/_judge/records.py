@@ -58,11 +58,11 @@ def leaks_of(findings: Iterable[Finding], worker: str | None = None) -> list[Lea
     findings = sorted(findings, key=operator.attrgetter("serial"))
     counters: dict[str | None, Iterator[int]] = collections.defaultdict(itertools.count)
     functions = {finding.serial: finding.fields["function"] for finding in findings}
-    crowds: dict[tuple[int, Owner], Leak] = {}  # by the id of the fields that they share
+    by_fields: dict[tuple[int, Owner], Leak] = {}  # by the id of the fields that they share
     leaks = []
     for each in findings:
-        if (like := crowds.get(crowd := (id(each.fields), each.owner))) is None:
-            like = crowds[crowd] = _leak_of(each.owner, each.fields, worker)
+        if (like := by_fields.get(key := (id(each.fields), each.owner))) is None:
+            like = by_fields[key] = _leak_of(each.owner, each.fields, worker)
         sequence, parent = next(counters[like.test]), functions.get(each.parent)
         leaks.append(like._but({"name": each.name, "sequence": sequence, "parent": parent, "errored": each.errored}))
     return leaks

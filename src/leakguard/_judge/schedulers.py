@@ -53,10 +53,13 @@ class Schedulers:
         self._session.shared.setdefault(Collector, Collector()).collect(self._since)
 
     def is_busy(self) -> bool | None:
+        """Whether one of the loops has ready callbacks. None if one does not show."""
         busy = [loops.is_busy(loop) for loop in self._loops]
         return True if any(busy) else None if None in busy else False
 
     def is_quiet(self, seconds: float, suspects: Sequence[Suspect]) -> bool:
+        """Whether it is certain that nothing moves these suspects on for so long."""
+
         def loops_are_idle() -> bool:
             return all(self._has_no_timer(loop, seconds) and loops.waits_only_for_timers(loop) for loop in self._loops)
 
@@ -102,10 +105,11 @@ class Schedulers:
         return self.renewing_elsewhere() or self.renewing_here()
 
     def renewing_here(self) -> Owners:
+        """Who answers for what a ready callback may be about to start, in place of one that has ended."""
         return next(filter(None, map(self._renewing_on, self._loops)), ())
 
     def renewing_elsewhere(self) -> Owners:
-        """Another thread has a job's result to pass on, or is running the loop."""
+        """The same, where another thread has a job's result to pass on, or is running the loop."""
         for loop in (loop for kind in self._session.wakers for loop in kind.delivering(self._since)):
             if self._closing in (None, loop) and (owners := self._renewers(loop)):
                 return owners

@@ -9,7 +9,7 @@ from leakguard._core.ledger import NEWEST, Finding, Origin, Owner
 from leakguard._core.session import Session
 from leakguard._model import Passing, Raised
 
-RETRIES = 100  # other threads can outrun any one look, and must not keep us for ever
+RETRIES = 100  # other threads can invalidate any one listing, so the retries are bounded
 
 
 class Suspect(NamedTuple):
@@ -98,11 +98,11 @@ class Docket(NamedTuple):
 
     def _report(self, suspect: Suspect, details: Details, diagnosis: dict[str, Any] | None) -> None:
         kind, origin, _, owner = suspect
-        crowd = details.crowd and (details.crowd, origin.lines, origin.heritage, owner.function, self.when)
-        if (fields := owner.watch.described.get(crowd)) is None:
+        likeness = details.crowd and (details.crowd, origin.lines, origin.heritage, owner.function, self.when)
+        if (fields := owner.watch.described.get(likeness)) is None:
             fields = findings.fields_of(kind.name, origin, details, owner) | {"judged": self.when}
-            if crowd:
-                owner.watch.described[crowd] = fields
+            if likeness:
+                owner.watch.described[likeness] = fields
         fields = fields | diagnosis if diagnosis else fields
         owner.watch.findings.append(Finding(owner, origin.serial, origin.parent, fields, details.name))
         owner.lead.reported = True

@@ -15,16 +15,16 @@ class Listed:
 
 
 class Census:
-    def __init__(self, table: Table[Origin], look: Callable[[], Set[Hashable]]) -> None:
-        self._table, self._look = table, look
+    def __init__(self, table: Table[Origin], list_present: Callable[[], Set[Hashable]]) -> None:
+        self._table, self._list = table, list_present
         self._known: dict[Hashable, Origin | None] | None = None
 
     def has(self, thing: Listed) -> bool:
-        return thing.key in (system.ask(self._look) or ())
+        return thing.key in (system.ask(self._list) or ())
 
     def update(self, owners: Owners) -> None:
-        """Put the newcomers down to `owners`, and let go of those that have left. At the first look, none is new."""
-        if (present := system.ask(self._look)) is None:
+        """Blame the new ones on `owners`, and forget those that have ended. In the first listing, none is new."""
+        if (present := system.ask(self._list)) is None:
             return
         if self._known is None:
             self._known = dict.fromkeys(present)

@@ -24,7 +24,7 @@ class _Forgetful(set[object]):
 
 def replace_shutdown(replacement: Callable[[Callable[[], None]], None]) -> None:
     """At exit, call `replacement(begin)` in place of the join of all threads. `begin` does the rest of that step."""
-    original, pid = _THREADING["_shutdown"], os.getpid()  # the interpreter looks it up by name as it exits
+    original, pid = _THREADING["_shutdown"], os.getpid()  # Python looks it up by name as it exits
 
     def begin() -> None:
         _THREADING["_thread_shutdown"], _THREADING["_shutdown_locks"] = lambda: None, _Forgetful()
@@ -46,7 +46,7 @@ def forget_process(process: object) -> None:
 
 
 def forget_threads() -> None:
-    """Make daemons of all other threads. From Python 3.15 the interpreter spins at exit until only daemons are left."""
+    """Make daemons of all other threads. From 3.15, Python spins at exit until only daemons are left."""
     if sys.version_info < (3, 15):
         return
     import ctypes

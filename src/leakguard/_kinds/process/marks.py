@@ -47,7 +47,7 @@ class Marks:
         return True
 
     def bearers(self) -> dict[int, int] | None:
-        """The mark of each other process that has one of ours, by its pid. None if we cannot look now."""
+        """The mark of each other process that has one of ours, by its pid. None if they cannot be listed now."""
         if (pids := system.ask(_pids)) is None:
             return None
         found = {}

@@ -24,7 +24,7 @@ from leakguard._waits import awaits, stuck
 # To prove a task stuck costs more than all the rest of its leak.
 _MOST_PROOFS = 100  # tasks in one verdict
 _PROOFS_EACH = 5  # verdicts for one function
-_MOST_CROWDS = 1000
+_MOST_KEYS = 1000
 _FRAME = operator.attrgetter("cr_frame")
 
 
@@ -40,9 +40,9 @@ class Tasks(Living[Origin], Waker):
         self.session = session
         self.table = session.origins.tasks
         self._proofs: collections.Counter[object] = collections.Counter()
-        self._crowds: dict[Hashable, Details] = {}
-        self._stranger = Origin.without_site(self, None)
-        self._stranger.serial = 0
+        self._by_likeness: dict[Hashable, Details] = {}
+        self._untracked = Origin.without_site(self, None)
+        self._untracked.serial = 0
 
     def install(self) -> None:
         patches, loops = self.session.patches, self.session.loops
@@ -98,7 +98,7 @@ class Tasks(Living[Origin], Waker):
                     and ((parent := latest)() is creator or (parent := self._as_parent(creator)) is not None)
                     and ((owners := parent.owners) is not None or thread == origins.main)
                 ):
-                    # Each frame that we look at costs as much as all our notes, so skip the loop's `create_task`.
+                    # Each frame object costs as much as the rest of this function, so skip the loop's `create_task`.
                     try:
                         frame: Any = getframe(beyond)
                         code = frame.f_code
@@ -142,8 +142,8 @@ class Tasks(Living[Origin], Waker):
         return note
 
     def _as_parent(self, task: object) -> Origin | None:
-        """A stand-in serves for one that predates the session, where no test could be blamed through its context."""
-        return self.table.of(task) or (None if self.session.origins.ambient else self._stranger)
+        """Outside a test, an untracked parent gets a dummy origin."""
+        return self.table.of(task) or (None if self.session.origins.ambient else self._untracked)
 
     def _trace(self, task: Any, running: object, origin: Origin) -> None:
         origins = self.session.origins
@@ -207,12 +207,12 @@ class Tasks(Living[Origin], Waker):
         return coroutine, names.of_coroutine(coroutine)
 
     def describe(self, origin: Origin, thing: Any) -> Details:
-        if (crowd := _crowd_of(thing)) is None:
+        if (likeness := _likeness_of(thing)) is None:
             return self._describe(origin, thing)
-        if (like := self._crowds.get(crowd)) is None:
-            if len(self._crowds) > _MOST_CROWDS:
-                self._crowds.clear()
-            like = self._crowds[crowd] = self._describe(origin, thing)._replace(crowd=crowd)
+        if (like := self._by_likeness.get(likeness)) is None:
+            if len(self._by_likeness) > _MOST_KEYS:
+                self._by_likeness.clear()
+            like = self._by_likeness[likeness] = self._describe(origin, thing)._replace(crowd=likeness)
         return Details(like.target, thing.get_name(), *like[2:])
 
     def _describe(self, origin: Origin, thing: Any) -> Details:
@@ -243,7 +243,7 @@ class Tasks(Living[Origin], Waker):
                 yield origin.owners
 
 
-def _crowd_of(task: Any) -> Hashable:
+def _likeness_of(task: Any) -> Hashable:
     """A key that is equal for tasks that wait at the same lines. None if that is not cheap to tell."""
     chain, awaited = [], task.get_coro()
     while type(awaited) is types.CoroutineType:

@@ -167,7 +167,7 @@ class Threads(Living[Started], Waker):
         return origin.error
 
     def holding_exit(self, since: int) -> list[Any]:
-        """The threads that the interpreter would wait for. It joins a pool's even if they are daemons."""
+        """The threads that Python would join at exit. It joins a pool's even if they are daemons."""
         return [
             thread
             for origin in self.table.since(since)
@@ -182,7 +182,7 @@ class Threads(Living[Started], Waker):
         proofs = [self._parked(ident, frame, deadline) for ident, frame in frames.items() if ident not in self._foreign]
         if None in proofs:
             return None
-        # A thread that is being started has no frame yet, and whoever starts it looks parked.
+        # A thread that is being started has no frame yet, and its starter seems to be parked.
         seen = set(frames)
         proofs.append(lambda: not hooks.starting() and stacks.of_other_threads().keys() <= seen)
         return lambda: all(proof is not None and proof() for proof in proofs)
