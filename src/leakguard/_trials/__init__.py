@@ -34,6 +34,7 @@ class PassedTest(NamedTuple):
     id: str
     file: str
     seconds: float  # with its setup and teardown
+    teardown: float
     used_asyncio: bool
     used_trio: bool
     allow: tuple[str, ...] = ()  # its marker's patterns

@@ -13,6 +13,7 @@ class Request(NamedTuple):
     test: str
     spec: Any
     seconds: float  # how long the test took in the run
+    teardown: float  # its teardown's part of that
     longest_fixture: float  # the longest setup or teardown in the run
 
 

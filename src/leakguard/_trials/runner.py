@@ -94,7 +94,7 @@ class TrialRunner:
         if fresh:
             self._process.retire()
         was_fresh = self._process.is_fresh
-        reply = self._process.ask(Request(test.id, spec, test.seconds, self.longest_fixture))
+        reply = self._process.ask(Request(test.id, spec, test.seconds, test.teardown, self.longest_fixture))
         self.log.faults |= reply.faults
         result = reply.result or Result(untried=_CRASHED)
         if result.untried is not None and not (was_fresh or result.leaks):

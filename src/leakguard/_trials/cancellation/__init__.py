@@ -19,6 +19,7 @@ from leakguard._trials.cancellation.trial import Cancel, Moment, Trial, key_of
 from leakguard._trials.runner import FAILED, TrialRunner
 
 KINDS = frozenset([*BASIC_KINDS, "resource", "lock"])
+_SLOW = 2.0
 _UNREACHED = "it did not reach the same await when it was run alone"
 _UNJUDGED = "its loop stopped before the cancellation had taken effect"
 
@@ -55,7 +56,8 @@ def _survey(runner: TrialRunner, is_repeated: bool) -> list[tuple[PassedTest, li
     for test in runner.tests:
         if test.used_trio:
             runner.skip(test, "it runs on trio, and cancellation trials need asyncio")
-    tests = [test for test in runner.tests if test.used_asyncio]
+    # A slow test gets only the awaits that no quicker one reaches, since each costs it up to three more runs.
+    tests = sorted((test for test in runner.tests if test.used_asyncio), key=lambda test: max(test.seconds, _SLOW))
     for number, test in enumerate(tests, 1):
         runner.progress(f"finding the awaits to cancel, in test {number} of {len(tests)}")
         result, targets = runner.run(test, _Surveying(is_repeated)), []
@@ -63,7 +65,7 @@ def _survey(runner: TrialRunner, is_repeated: bool) -> list[tuple[PassedTest, li
             runner.skip(test, result.untried)
             continue
         for target in result.notes:
-            if target.place not in covered and (runner.replay or "").startswith(_replayed(runner, target.place)):
+            if target.place not in covered and _is_wanted(runner.replay, target.place):
                 covered |= target.covers
                 targets.append(target)
         if targets:
@@ -71,15 +73,14 @@ def _survey(runner: TrialRunner, is_repeated: bool) -> list[tuple[PassedTest, li
     return agenda
 
 
-def _replayed(runner: TrialRunner, place: Await) -> str:
-    """What the name of a replayed trial begins with, if it is at this await."""
-    return f"{_name_of(place)}:" if runner.replay else ""
+def _is_wanted(replay: str | None, place: Await) -> bool:
+    return not replay or replay.rsplit(":", 2)[0] == _name_of(place)
 
 
 def _name_of(place: Await) -> str:
     """Without the file's folder, which may differ from machine to machine."""
     file = os.path.basename(place.file)
-    return f"{file}:{place.line}:{place.column}{':exit' if place.is_exit else ''}"
+    return f"{file}:{place.line}:{place.column}{':exit' if place.is_exit else ''}{':again' if place.is_again else ''}"
 
 
 def _rehearse(runner: TrialRunner, test: PassedTest, spec: _Rehearsing) -> list[Plan]:
@@ -91,6 +92,8 @@ def _rehearse(runner: TrialRunner, test: PassedTest, spec: _Rehearsing) -> list[
 
 
 def _try(runner: TrialRunner, test: PassedTest, plan: Plan, is_repeated: bool) -> None:
+    if plan.target.place.is_again and not plan.owes:
+        return  # it would only repeat the trial of the loop's first pass
     if plan.could_undo:
         for failed in runner.run(test, _Rehearsing(is_repeated, [plan.target], fails=True)).notes or ():
             plan = plan._replace(duties={**failed.duties, **plan.duties})

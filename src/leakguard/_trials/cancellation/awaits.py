@@ -5,6 +5,7 @@ import builtins
 import dis
 import functools
 import itertools
+import re
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -23,6 +24,7 @@ class Await(NamedTuple):
     line: int
     column: int
     is_exit: bool  # of an `async with`, whose entry has the same position
+    is_again: bool = False  # a loop has come round to it, and may hold what its first pass took
 
     @classmethod
     def of(cls, frame: FrameType) -> "Await":
@@ -45,11 +47,19 @@ def _await_at(code: CodeType, file: str, offset: int) -> Await:
 
 
 @functools.lru_cache(maxsize=256)
-def _tree(file: str) -> ast.AST:
+def _source(file: str) -> bytes:
     try:
         with Real.file(file) as source:
-            return ast.parse(source.readall())
-    except (OSError, ValueError, SyntaxError, Warning):
+            return source.readall()
+    except OSError:
+        return b""
+
+
+@functools.lru_cache(maxsize=256)
+def _tree(file: str) -> ast.AST:
+    try:
+        return ast.parse(_source(file))
+    except (ValueError, SyntaxError, Warning):
         return ast.Module([], [])
 
 
@@ -76,6 +86,15 @@ def is_in_handler(file: str, line: int) -> bool:
     """Whether the line is in the body of a `finally` or an `except`."""
     bodies = (body for each in _tries_around(file, line) for body in (each.finalbody, *(h.body for h in each.handlers)))
     return any(_spans(body, line) for body in bodies)
+
+
+def empties(frame: FrameType, name: str) -> bool:
+    """Whether the frame's function empties the container of that name, as a flush or a drain does."""
+    code, name = frame.f_code, re.escape(name)
+    last = max(filter(None, (line for _, _, line in code.co_lines())), default=0)
+    text = "\n".join(_source(code.co_filename).decode(errors="replace").split("\n")[code.co_firstlineno - 1 : last])
+    empty = r"(\[\]|\{\}|(set|list|dict|deque)\(\))"
+    return bool(re.search(rf"\b{name}(\.clear\(\)|\[:|\s*=\s*([\w.]+,\s*)?{empty})|\bwhile [\w.]*\b{name}:", text))
 
 
 def errors_caught_at(frame: FrameType) -> Iterator[type[Exception]]:

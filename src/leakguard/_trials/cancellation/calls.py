@@ -36,7 +36,7 @@ class Call:
         self.waits_at: Place | None = None
         self.is_over = False
         self._rerun, self._session = rerun, rerun.session
-        self._line = Place.of(frame)
+        self._line = self._own_line = Place.of(frame)  # the first may be a callee's
         self._numbers: Mapping[Slot, float] = {}
         self._changes: dict[Slot, float] = {}
         self._readings = 0
@@ -54,7 +54,7 @@ class Call:
     def reach_line(self, frame: FrameType) -> None:
         if self._readings < _MOST_READINGS // 2:
             self._read_state()
-        self._line = Place.of(frame)
+        self._line, self._own_line = Place.of(frame), Place.of(self.frame)
 
     def pause(self, *, is_last: bool = False) -> None:
         if self.thread is not None and (is_last or self._readings < _MOST_READINGS):
@@ -68,13 +68,16 @@ class Call:
         for slot in {slot for slot, _ in before.items() ^ after.items()}:
             old, new = before.get(slot, 0), after.get(slot, 0)
             self._changes[slot] = change = self._changes.get(slot, 0) + (new - old)
-            taking = self.held.get(slot)
             if not change:
                 self._give_back(slot)
-            elif isinstance(taking, StateTaking):
-                taking.after = new
-            else:
-                self.held[slot] = StateTaking(self.reach, slot, old, new, self._line)
+            elif slot not in self.held:
+                self._take(StateTaking(self.reach, slot, old, new, self._line), self._own_line)
+
+    def _take(self, taking: Taking, own_line: Place | None) -> None:
+        self.held[taking.identity], taking.own_line = taking, own_line
+
+    def _own_line_among(self, lines: tuple[Place, ...]) -> Place | None:
+        return next((line for line in lines if line.code is self.frame.f_code), None)
 
     def _give_back(self, identity: object) -> None:
         if (taking := self.held.pop(identity, None)) is not None:
@@ -82,17 +85,18 @@ class Call:
 
     def _read_things(self) -> None:
         for started in self._newly_started():
-            self._started[started.origin.serial] = self.held[started.identity] = started
+            self._started[started.origin.serial] = started
+            self._take(started, self._own_line_among(started.origin.lines))
         for each in self._started.values():
             if each.kind.name == "task" and not each.thing.done():
                 each.is_shielded |= hooks.is_shielded(each.thing)
         loans = takings.loans(self._session)
         counts = collections.Counter(map(takings.key_of, loans))
         for loan in loans:
-            key, is_ours = takings.key_of(loan), any(line.code is self.frame.f_code for line in loan.lines)
-            if is_ours and loan.holder is self.task and counts[key] > self._loans[key] and key not in self.held:
+            key, line = takings.key_of(loan), self._own_line_among(loan.lines)
+            if line and loan.holder is self.task and counts[key] > self._loans[key] and key not in self.held:
                 label = self.reach.labels.get(id(loan.source))
-                self.held[key] = Borrowed(self._session, loan, self._product_line(loan.lines), label, self._loans[key])
+                self._take(Borrowed(self._session, loan, self._product_line(loan.lines), label, self._loans[key]), line)
         for taking in list(self.held.values()):
             if not isinstance(taking, StateTaking) and not taking.is_out():
                 self._give_back(taking.identity)

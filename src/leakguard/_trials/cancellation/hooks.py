@@ -19,6 +19,7 @@ STATE_OF = {
     "threading.Event": "_flag",
     "anyio._backends._asyncio.CapacityLimiter": "_borrowers",
     "anyio._core._synchronization.CapacityLimiterAdapter": "_internal_limiter",
+    "starlette.datastructures.State": "_state",
 }
 
 SIGNALLED: set[int] = set()  # pids

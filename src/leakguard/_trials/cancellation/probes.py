@@ -5,8 +5,7 @@ from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
-from leakguard._cpython import names
-from leakguard._cpython.places import USER, role, variables
+from leakguard._cpython.places import variables
 from leakguard._cpython.real import Real
 from leakguard._trials import Rerun
 from leakguard._trials.cancellation import awaits, hooks, state, waits
@@ -37,6 +36,7 @@ class Plan(NamedTuple):
     arrives: bool  # the await gets a result
     seconds: float  # until the calls have ended
     could_undo: bool  # something is kept that an `except` clause might give back
+    owes: bool  # at the await, they hold something that they must give back
 
 
 class Probe(CallTracker):
@@ -48,6 +48,8 @@ class Probe(CallTracker):
         super().__init__(rerun, functions, labels)
         self.is_repeated = is_repeated
         self._checks: collections.Counter[Await] = collections.Counter()
+        self.places: dict[FrameType, Await] = {}  # where each frame of product code waits, until it goes on
+        self._passed: dict[FrameType, set[Await]] = {}
 
     def wants(self, place: Await) -> bool:
         raise NotImplementedError
@@ -61,7 +63,11 @@ class Probe(CallTracker):
 
     def suspended(self, frame: FrameType, awaited: object) -> None:
         super().suspended(frame, awaited)
-        if not self.rerun.is_product(frame.f_code.co_filename) or not self.wants(place := Await.of(frame)):
+        if not self.rerun.is_product(frame.f_code.co_filename):
+            return
+        place = Await.of(frame)
+        self.places[frame] = place = place._replace(is_again=True) if place in self._passed.get(frame, ()) else place
+        if not self.wants(place):
             return
         # To cancel a wider fixture or a teardown would skip cleanup that later tests rely on.
         if (task := hooks.running_task()) is None or self.rerun.phase not in ("setup", "call"):
@@ -80,6 +86,16 @@ class Probe(CallTracker):
         if self._checks[place] <= _MOST_CHECKS:
             self.schedule(task, awaited, check)
 
+    def line(self, frame: FrameType) -> None:
+        super().line(frame)
+        if (place := self.places.get(frame)) is not None and frame.f_lineno != place.line:
+            self._passed.setdefault(frame, set()).add(self.places.pop(frame))
+
+    def ended(self, frame: FrameType, returned: bool, value: object) -> None:
+        super().ended(frame, returned, value)
+        self.places.pop(frame, None)
+        self._passed.pop(frame, None)
+
     def calls_of(self, wait: Wait) -> list[Call]:
         return [call for frame in wait.frames if (call := self.calls.get(frame)) is not None]
 
@@ -97,7 +113,7 @@ class Survey(Probe):
         return place not in self.targets
 
     def reached(self, place: Await, wait: Wait, awaited: Any) -> None:
-        covers = frozenset([place, *map(Await.of, wait.own)])
+        covers = frozenset([place, *(self.places.get(frame, place) for frame in wait.own)])
         self.targets[place] = Target(place, covers, frozenset(map(function_of, wait.frames)))
 
 
@@ -165,11 +181,11 @@ class Rehearsal(Probe):
     def _note_result(self, call: Call, value: object) -> None:
         """The caller has the call's arguments already, so what only they lead to is not handed over."""
         handed = state.reachable([value], _RESULT_DEPTH, not_through=call.reach.roots)
-        is_handle = not any(value is root for root in call.reach.roots) and _is_users_object(value)
+        is_handle = not any(value is root for root in call.reach.roots) and state.is_users(type(value))
         for taking in call.held.values():
             if value is not None and taking.is_among(handed):
                 self._duties[id(taking)] = Duty.RETURNS
-            elif isinstance(taking, Borrowed) and is_handle:
+            elif isinstance(taking, Borrowed) and taking.is_direct and is_handle:
                 self._lent.append(taking)
 
     def plans(self) -> list[Plan]:
@@ -178,11 +194,11 @@ class Rehearsal(Probe):
         return [self._plan(mark) for mark in self._marks]
 
     def _plan(self, mark: _Mark) -> Plan:
-        duties, is_any_kept = {}, False
+        duties, is_any_kept, is_any_owed = {}, False, False
         for call in mark.calls:
             given_back = set(map(id, call.given_back))
             for taking in (*call.given_back, *call.held.values()):
-                if isinstance(taking, StateTaking) and id(taking) not in mark.held:
+                if isinstance(taking, StateTaking) and (id(taking) not in mark.held or _is_work(taking, mark)):
                     continue
                 if isinstance(taking, Started) and taking.is_shielded:
                     continue
@@ -192,19 +208,20 @@ class Rehearsal(Probe):
                     duty = Duty.WAITS_FOR if is_waited_for else Duty.GIVES_BACK
                 if duty is not None:
                     duties[function_of(call.frame), taking.name] = duty
-                is_any_kept = is_any_kept or (duty is None and id(taking) in mark.held)
+                if id(taking) in mark.held:
+                    is_any_kept, is_any_owed = is_any_kept or duty is None, is_any_owed or duty is not None
         arrives = mark.awaited is not None and mark.awaited.done() and not mark.awaited.cancelled()
-        return Plan(mark.target, duties, arrives, mark.ended - mark.began, is_any_kept and mark.error is not None)
+        could_undo = is_any_kept and mark.error is not None
+        return Plan(mark.target, duties, arrives, mark.ended - mark.began, could_undo, is_any_owed)
+
+
+def _is_work(taking: StateTaking, mark: _Mark) -> bool:
+    """An entry that is left in a buffer is work left undone, which the next flush will do."""
+    return taking.is_added_entry and any(awaits.empties(call.frame, taking.attribute) for call in mark.calls)
 
 
 def _first_argument(frame: FrameType) -> object:
     return variables(frame).get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
-
-
-def _is_users_object(value: object) -> bool:
-    """Not a number, a string, a collection or anything else of the standard library's."""
-    cls = type(value)
-    return (file := state.file_of(cls)) != "None" and role(file, names.class_name(cls)) == USER
 
 
 def _instance_of(cls: type[Exception]) -> Exception:

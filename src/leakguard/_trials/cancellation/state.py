@@ -43,6 +43,7 @@ class _Namespace(NamedTuple):
     label: str  # what comes before an attribute's name, such as `self.pool.`
     read: Callable[[], Mapping[str, Any]]
     is_opaque: bool = False  # its attributes are private to a library, so reports name only the object
+    is_read: bool = True  # a library's object only leads to others: what it keeps is its own business
 
 
 class Reach:
@@ -67,7 +68,7 @@ class Reach:
         self.labels |= {id(value): label for label, value in level if id(value) not in self.labels}
         if wanted is not None:
             found = [each for each in found if any(label.startswith(each.label.rstrip(".")) for label in wanted)]
-        self._namespace_of = {id(each.subject): each for each in found}
+        self._namespace_of = {id(each.subject): each for each in found if each.is_read}
         self._wanted = wanted
 
     def _namespaces(self, values: Iterable[tuple[str, Any]]) -> Iterator[_Namespace]:
@@ -80,13 +81,14 @@ class Reach:
                 plain = [each for each in list(dict.values(value)) if not names.is_a(each, dict)]
                 yield from self._namespaces((f"{label}[…]", each) for each in plain)
             if _is_among(value, (types.ModuleType, type)):
-                if self._is_own(file_of(value)) and vars(value) is not self.module:
+                if self._is_own(_file_of(value)) and vars(value) is not self.module:
                     subject = value if names.is_a(value, type) else vars(value)
                     yield _Namespace(subject, f"{label}.", vars(value).copy)
             elif (attribute := _state_attribute(cls)) is not None:
                 yield _Namespace(value, label, functools.partial(_only, value, attribute), is_opaque=True)
             elif (reader := _reader(cls, self._is_own)) is not None:
-                yield _Namespace(value, f"{label}.", functools.partial(reader, value))
+                is_read = cls is types.SimpleNamespace or self._is_own(_file_of(cls))
+                yield _Namespace(value, f"{label}.", functools.partial(reader, value), is_read=is_read)
 
     def label(self, slot: Slot) -> str:
         return _label(self._namespace_of[slot.owner], slot.attribute)
@@ -123,7 +125,7 @@ def _only(subject: object, attribute: str) -> dict[str, Any]:
     return {attribute: names.stored(subject, attribute)}
 
 
-def file_of(home: Any) -> str:
+def _file_of(home: Any) -> str:
     """Of a module or a class."""
     module = sys.modules.get(str(vars(home).get("__module__"))) if names.is_a(home, type) else home
     return str(names.stored(module, "__file__"))
@@ -146,15 +148,17 @@ def _state_attribute(cls: type) -> str | None:
 @functools.lru_cache(maxsize=4096)
 def _reader(cls: type, is_own: Callable[[str], bool]) -> Callable[[Any], dict[str, Any]] | None:
     """Reads an instance's attributes, over its class's defaults. None for mocks and the standard library's classes."""
-    file = file_of(cls)
-    if cls is not types.SimpleNamespace and not is_own(file):
-        is_users = file.endswith(".py") and role(file, str(cls.__module__)) == USER
-        if not is_users or _sort_of(cls) == "flag":
-            return None
+    file = _file_of(cls)
+    if _sort_of(cls) == "flag" or not (cls is types.SimpleNamespace or is_own(file) or is_users(cls)):
+        return None
     members = {name: each for base in reversed(cls.__mro__) for name, each in vars(base).items()}
     slots = {name: each for name, each in members.items() if type(each) is types.MemberDescriptorType}
-    own_dict = members.get("__dict__")
-    defaults = [vars(base) for base in reversed(cls.__mro__) if is_own(file_of(base))]
+    own_dict: Any = members.get("__dict__")
+    defaults = [vars(base) for base in reversed(cls.__mro__) if is_own(_file_of(base))]
+    # In a subclass of a library's class, a private attribute is the library's unless the subclass mentions it.
+    methods = [each for members in defaults for each in members.values() if type(each) is types.FunctionType]
+    mentioned = {name for method in methods for name in method.__code__.co_names}
+    is_mixed = bool(defaults) and any(is_users(base) and not is_own(_file_of(base)) for base in cls.__mro__)
 
     def read(instance: Any) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -167,9 +171,16 @@ def _reader(cls: type, is_own: Callable[[str], bool]) -> Callable[[Any], dict[st
                 found[name] = slot.__get__(instance)
             except AttributeError:
                 found.pop(name, None)
+        if is_mixed:
+            return {name: value for name, value in found.items() if name in mentioned or str(name)[:1] != "_"}
         return found
 
     return read
+
+
+def is_users(cls: type) -> bool:
+    """Whether the project or a library has defined it, and not Python itself."""
+    return (file := _file_of(cls)) != "None" and role(file, names.class_name(cls)) == USER
 
 
 def _amount(value: Any) -> float:
@@ -177,7 +188,7 @@ def _amount(value: Any) -> float:
     if type(value) in (int, bool) or (type(value) is float and abs(value) < float("inf")):
         return value  # type: ignore[no-any-return]
     if type(value) is _LOCK:
-        return value.locked()  # type: ignore[no-any-return]
+        return value.locked()
     return hash(value) if type(value) is str else 1 if value is None else id(value)
 
 

@@ -3,7 +3,7 @@
 import enum
 from typing import Any
 
-from leakguard._core.kind import Living, Loan
+from leakguard._core.kind import Lender, Living, Loan
 from leakguard._core.ledger import Origin
 from leakguard._core.session import Session
 from leakguard._cpython import names
@@ -27,6 +27,7 @@ class Taking:
     identity: object  # the same for each call that has a share in it
     name: tuple[object, ...]  # the same in every run
     place: Place  # the line that took it
+    own_line: Place | None = None  # the call's own line at the time, which may have called that one
     subject: object = None  # the object that the user's code sees
 
     def is_out(self) -> bool:
@@ -44,29 +45,30 @@ class Taking:
 class StateTaking(Taking):
     def __init__(self, reach: Reach, slot: Slot, before: float, after: float, place: Place) -> None:
         self.identity, self.place = slot, place
-        self.label = reach.label(slot)
+        self.label, self.attribute = reach.label(slot), slot.attribute
+        self.is_added_entry = slot.sort == "entry" and after > before
         self.name = "state", self.label, slot.sort
-        self._reach, self._slot, self._before, self.after = reach, slot, before, after
+        self._reach, self._slot, self._before, self._after = reach, slot, before, after
 
     def is_out(self) -> bool:
         """A flag that has gone on to a third value was changed on purpose."""
         now = self._reach.read().get(self._slot, 0)
-        return now == self.after if self._slot.sort == "flag" else now != self._before
+        return now == self._after if self._slot.sort == "flag" else now != self._before
 
     def is_among(self, objects: dict[int, object]) -> bool:
         """Whether it is an element that the call took out of its container."""
-        return self.after < self._before and bool(self._slot.entry) and self._slot.entry[-1] in objects
+        return self._after < self._before and bool(self._slot.entry) and self._slot.entry[-1] in objects
 
     def words(self) -> str:
-        is_more = self.after > self._before
+        is_more = self._after > self._before
         match self._slot.sort:
             case "counter":
                 return f"the counter {self.label}, {'raised' if is_more else 'lowered'}"
             case "flag":
-                return f"the flag {self.label}, {'set' if self.after else 'cleared'}"
+                return f"the flag {self.label}, {'set' if self._after else 'cleared'}"
             case "lock":
                 return f"the lock {self.label}, taken"
-        return f"an entry in {self.label}, added" if self.after else f"an entry of {self.label}, taken out"
+        return f"an entry in {self.label}, added" if self._after else f"an entry of {self.label}, taken out"
 
 
 class Started(Taking):
@@ -91,6 +93,10 @@ class Started(Taking):
     def is_out(self) -> bool:
         return not self.is_stopped() and self.kind.is_live(self.origin, self.thing)
 
+    def is_lent(self) -> bool:
+        """Whether it is a pool's. The pool then refers to it, but will never take it back unasked."""
+        return isinstance(self.kind, Lender) and any(loan.lines == self.origin.lines for loan in self.kind.loans())
+
     def is_among(self, objects: dict[int, object]) -> bool:
         if self.kind.name == "process":
             return any(type(each) is int and each == self.thing.pid for each in objects.values())
@@ -103,10 +109,11 @@ class Started(Taking):
 
 
 class Borrowed(Taking):
-    """A lock, a permit or a pooled connection."""
+    """A lock or a permit. A pooled connection is a resource."""
 
     def __init__(self, session: Session, loan: Loan, place: Place, label: str | None, before: int) -> None:
         self.identity, self.place = key_of(loan), place
+        self.is_direct = place is loan.lines[0]  # no library took it for its own ends
         self.name = "loan", loan.noun, place.code.co_filename, place.offset
         self._session, self._loan, self._label, self._before = session, loan, label, before
 
@@ -114,14 +121,16 @@ class Borrowed(Taking):
         return sum(key_of(loan) == self.identity for loan in loans(self._session)) > self._before
 
     def words(self) -> str:
-        source, noun = names.class_name(type(self._loan.source)), self._loan.noun
-        if noun == "lock":
+        source = names.class_name(type(self._loan.source))
+        if self._loan.noun == "lock":
             return f"the lock {self._label}, taken" if self._label else f"a lock ({source}), taken"
-        return f"a {noun} of {self._label}, taken" if self._label else f"a {noun} ({source}), taken"
+        return f"a permit of {self._label}, taken" if self._label else f"a permit ({source}), taken"
 
 
 def loans(session: Session) -> list[Loan]:
-    return [loan for lender in session.lenders for loan in lender.loans()]
+    """Those of locks and semaphores."""
+    lenders = (each for each in session.lenders if not isinstance(each, Living))
+    return [loan for lender in lenders for loan in lender.loans()]
 
 
 def key_of(loan: Loan) -> tuple[object, ...]:

@@ -200,7 +200,7 @@ class Trial(Probe):
                     continue
                 if isinstance(taking, Started) and duty in (Duty.RETURNS, Duty.WAITS_FOR):
                     roots = [*call.reach.roots, *call.reach.module.values()]
-                    is_kept = taking.is_among(state.reachable(roots, _KEPT_DEPTH))
+                    is_kept = not taking.is_lent() and taking.is_among(state.reachable(roots, _KEPT_DEPTH))
                     if is_kept and duty is Duty.RETURNS:
                         continue  # for a later `close`
                     if duty is Duty.WAITS_FOR and (
@@ -250,6 +250,7 @@ class Trial(Probe):
             function=unwinding.cancelled_at.function,
             origin=origin,
             created_by=origin,
+            callers=tuple(each for each in map(frame, filter(None, [taking.own_line])) if each != origin),
             cancelled_at=frame(unwinding.cancelled_at),
             left=f"{taking.words()} at {origin._short_file}:{origin.line}",
             likely_fix=_IN_CLEANUP if is_in_cleanup else _NEXT_STEPS.get(duty) or _next_step(taking),

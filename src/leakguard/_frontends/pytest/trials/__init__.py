@@ -84,7 +84,7 @@ class TrialsPlugin:
         if not report.passed:
             self._troubled.add(test)
         elif facts := getattr(report, _FACTS, None):
-            self._facts[test] = facts
+            self._facts[test] = {**facts, "teardown": max(report.duration, 0)}
 
     def conduct(self, record: Record) -> Record:
         """The record with the trials' findings. It is incomplete if Ctrl-C has ended them."""
@@ -122,8 +122,8 @@ class TrialsPlugin:
             elif os.name != "posix":
                 log.skip("trials need a POSIX system", test)
             else:
-                used = facts["used_asyncio"], facts["used_trio"]
-                tests.append(PassedTest(test, facts["file"], self._seconds[test], *used, tuple(facts["allow"])))
+                seen = facts["teardown"], facts["used_asyncio"], facts["used_trio"]
+                tests.append(PassedTest(test, facts["file"], self._seconds[test], *seen, tuple(facts["allow"])))
         return tests
 
     def _command(self, kind: str, channel: int, folder: Path) -> list[str]:

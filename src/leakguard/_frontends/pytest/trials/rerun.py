@@ -36,7 +36,7 @@ class PytestRerun:
         self._items = {item.nodeid: item for item in tests.items}
         self._test_files = {str(item.path) for item in tests.items}
         self._patterns: list[str] = tests.config.getini("python_files")
-        self._request = Request("", None, 0, 0)
+        self._request = Request("", None, 0, 0, 0)
         self._is_hurried = self._passed = self._fixture_failed = False
 
     def _is_product(self, file: str) -> bool:
@@ -113,7 +113,7 @@ class PytestRerun:
         if self.phase == "shared":
             return 10 + 3 * self._request.longest_fixture
         if self._is_hurried:
-            return 1 + 3 * seconds if self.phase == "teardown" else _TO_UNWIND + seconds
+            return 1 + 5 * self._request.teardown if self.phase == "teardown" else _TO_UNWIND + min(seconds, 1)
         return 3 + 5 * seconds
 
     def _enter(self, phase: Phase) -> None:
