@@ -75,7 +75,7 @@ def test_each_connection_that_is_never_given_back_gives_one_report_at_the_line_t
         "take_psycopg_async": "await pool.putconn(connection)",
     }
     lines = {name: POOLS.splitlines().index(f"async def {name}(pool):") + 2 for name in fixes}
-    found = [(leak["test"], leak["origin"]["line"], leak["likely_fix"]) for leak in result.leaks]
+    found = [(leak["test"], leak["origin"]["line"], leak["likely_fix"].split(",")[0]) for leak in result.leaks]
     assert sorted(found) == sorted(
         (f"test_it.py::test_fate[{name}-{fate}]", lines[name], fix)
         for name, fix in fixes.items()

@@ -12,7 +12,8 @@ APP = """
         return await sqlalchemy.ext.asyncio.AsyncSession(engine).scalar(ONE)
 
     def sync_session(engine):
-        return sqlalchemy.orm.Session(engine).scalar(ONE)
+        session = sqlalchemy.orm.Session(engine)
+        return session.scalar(ONE)
 
     async def poll(engine, started):
         async with engine.connect():
@@ -79,12 +80,14 @@ def test_sqlalchemy_gives_one_finding_for_each_bug(project):
             async with engine.connect():
                 pass
     """)
-    assert found(project.run("--leakguard-scope=test", "--leakguard-grace=0.1")) == [
+    result = project.run("--leakguard-scope=test", "--leakguard-grace=0.1")
+    gives_back = "session.close(), to give back the connection taken at app.py"
+    assert found(result) == [
         ("test_connection", "Connection", "connection", "await connection.close()"),
         ("test_engine", "Engine", "test_engine", "await engine.dispose()"),
         ("test_held_by_a_leaked_task", "poll", "test_held_by_a_leaked_task", None),
-        ("test_session", "AsyncSession", "session", "await session.close()"),
-        ("test_sync_session", "Session", "sync_session", "session.close()"),
+        ("test_session", "AsyncSession", "session", f"await {gives_back}:10"),
+        ("test_sync_session", "Session", "sync_session", f"{gives_back}:14"),
     ]
 
 

@@ -11,11 +11,23 @@ from leakguard._kinds.resource.hooks import clients, pools
 from leakguard._kinds.resource.loops import LoopResources
 from leakguard._kinds.resource.named import NamedClasses
 from leakguard._kinds.resource.registry import Registry
-from leakguard._kinds.resource.resources import Checkout, Resource
+from leakguard._kinds.resource.resources import Checkout, OrmSession, Resource
 
 
 def kinds(session: Session) -> list[Kind]:
     return [Resources(session)]
+
+
+def _next_step(resource: Resource) -> str | None:
+    """An ORM session is reported where it was made, so its next step also names the query that took its connection."""
+    if type(resource) is OrmSession and (owners := resource.origin.owners):
+        watch = owners[0].watch
+        checkouts = (each for each in resource.held() if type(each) is Checkout and not each.is_returned())
+        for line in (line for checkout in checkouts for line in checkout.origin.lines):
+            if watch.own.holds(line.code.co_filename):
+                frame = watch.frames.of(line)
+                return f"{resource.fix}, to give back the connection taken at {frame.file}:{frame.line}"
+    return resource.fix
 
 
 class Resources(Living[Origin], Lender):
@@ -82,16 +94,19 @@ class Resources(Living[Origin], Lender):
         if self._is_part_of_opener(thing):
             includes.append(origin)
         # In `more`, since the call is right also where a library did the opening.
-        more = {"likely_fix": thing.fix}
-        return Details(thing.target, thing.name, more=more, includes=includes, crowd=(thing.target.function, thing.fix))
+        more = {"likely_fix": (fix := _next_step(thing))}
+        return Details(thing.target, thing.name, more=more, includes=includes, crowd=(thing.target.function, fix))
 
     def _is_part_of_opener(self, resource: Resource) -> bool:
         """Whether a leaked task or thread opened it. That is the bug, and stopping it may well close this."""
         if (opener := resource.opener) is None or not (owners := resource.origin.owners):
             return False
-        if resource.lost or (thing := opener()) is None:
-            return bool(opener.judged_by)
-        return set(owners) <= set(opener.blamed) and any(
+        if not set(owners) <= set(opener.blamed):
+            return False
+        if set(owners).isdisjoint(opener.owners or ()):
+            return True  # it has been reported
+        thing = None if resource.lost else opener()
+        return thing is not None and any(
             kind.is_live(opener, thing) and all(kind.name in owner.watch.kinds for owner in owners)
             for kind in self._session.living
             if kind.table.of(thing) is opener

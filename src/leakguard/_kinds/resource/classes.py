@@ -47,6 +47,7 @@ class _Constructor:
     """Calls the wrapper, and shows the original's attributes. SQLAlchemy reads parameters from `__init__.__code__`."""
 
     def __init__(self, wrapper: Function, original: Function) -> None:
+        vars(self).update(getattr(original, "__dict__", {}))
         self.__wrapper, self.__wrapped__ = wrapper, original
         self.__doc__, self.__module__ = original.__doc__, getattr(original, "__module__", "builtins")
 

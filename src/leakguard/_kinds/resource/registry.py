@@ -28,6 +28,7 @@ class Registry:
         self._known: dict[int, Resource] = {}
         self._deaths: dict[int, weakref.ref[Any]] = {}  # for compiled things, which can be given no finaliser
         self._watched: dict[type, tuple[type[Resource], MakeResource]] = {}
+        self._sorts: tuple[type[Resource], ...] = ()  # each of those once
         self._qualnames: set[str] = set()  # of the watched classes, their bases and their subclasses
 
     def of(self, thing: object) -> Resource | None:
@@ -42,6 +43,7 @@ class Registry:
         """Note each instance of `cls` or a subclass as it is constructed. `make` returns a `sort`."""
         if cls not in self._watched or self._watched[cls][0] is not Resource:  # a class that the user names is stricter
             self._watched[cls] = sort, make
+            self._sorts = tuple({*self._sorts, sort})
         self.classes.with_subclasses(cls, self.watch_member)
 
     def watch_member(self, cls: type) -> None:
@@ -103,7 +105,7 @@ class Registry:
             origin.lines, origin.heritage = origin.lines + outside.lines, outside.heritage
         task = None if (loop := running_loop()) is None else current_task(loop)
         resource.opener = origins.of_this_thread() if task is None else origins.tasks.of(task)
-        if self._watched and origin.owners is not None:
+        if origin.owners is not None and any(sort.can_hold(resource) for sort in self._sorts):
             self._find_holder(resource)
         self.add(thing, resource)
 

@@ -11,6 +11,8 @@ from leakguard._cpython.places import LOOP, module_of, role_of
 from leakguard._cpython.real import getframe, running_loop
 from leakguard._cpython.tasks import current_task
 
+_NEAR = 16  # frames: our wrappers, and the constructors of a few subclasses
+
 
 def outside_greenlet() -> FrameType | None:
     """The frame that awaits this stack, if async SQLAlchemy is running it in a greenlet."""
@@ -63,5 +65,10 @@ def _in_parent_task(tasks: Table[Origin], qualnames: Container[str]) -> Iterator
 
 
 def is_called_by(module: str) -> bool:
-    """Whether code of that module is on this stack."""
-    return any(module_of(frame) == module for frame in _outwards(getframe(1)))
+    """Whether code of that module is among the nearest callers."""
+    frame: FrameType | None = getframe(1)
+    for _ in range(_NEAR):
+        if frame is None or module_of(frame) == module:
+            return frame is not None
+        frame = frame.f_back
+    return False

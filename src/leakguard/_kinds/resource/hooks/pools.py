@@ -56,7 +56,7 @@ def _watch_sqlalchemy_pool(registry: Registry, cls: type) -> None:
 
     def connected(pool: object, proxy: Any) -> None:
         # SingletonThreadPool gives a thread the same proxy again. A test's mock may return anything.
-        if follow(proxy, "_connection_record") is not None and registry.of(proxy) is None:
+        if type(proxy).__name__ == "_ConnectionFairy" and registry.of(proxy) is None:
             fix = "connection.close()" if callers.outside_greenlet() is None else "await connection.close()"
             checkout = Checkout(proxy, fix, is_out, "sqlalchemy.engine.base.Connection")
             checkout.pool = weakref.ref(pool)
