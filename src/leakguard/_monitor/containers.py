@@ -28,7 +28,7 @@ _LEAST_ITEMS, _LEAST_BYTES = 100, 2**18  # one or the other, of the container's 
 _MOST_TRACKED = 1000
 _MOST_FOREIGN = 2  # instances of libraries' classes on the path to a container
 _EXAMINED, _MOST_OBJECTS, _DEEPEST = 10, 1000, 6  # items, and the objects near them
-_FREE_WALK, _SHARE = 0.1, 0.02  # a walk that takes more seconds of CPU than the first gets that share of the time
+_FREE_WALK, _SHARE = 0.5, 0.02  # a walk that takes more seconds of CPU than the first gets that share of the time
 _LOOP_MODULES = ("asyncio.events", "uvloop.loop")  # a loop's queues grow with the tasks, which have their own sites
 
 

@@ -19,7 +19,8 @@ from leakguard._cpython.tasks import current_task
 from leakguard._monitor import hooks
 from leakguard._monitor.lines import LinePicker
 
-_CHECKS = 20  # within the limit, so a step's start is known to a twentieth of it
+_BEATS = 10  # within the limit, so a step's start is known to a tenth of it. Each costs the loop a wakeup.
+_OVERDUE = 3  # periods since the last beat
 _SHORTEST_PERIOD = 0.005
 _MOST_LINES = 100
 
@@ -85,18 +86,18 @@ class _Pulse:
 
 
 class Heartbeat:
-    """One thread calls `check` every `period`. Any thread may call the rest."""
+    """One thread calls `check`. Any thread may call the rest."""
 
     def __init__(self, limit: float, lines: LinePicker, running: Callable[[], Iterable[tuple[Any, int]]]) -> None:
         """`running` gives the loops that are running, each with its thread's ident."""
         self._limit, self._lines, self._running = limit, lines, running
-        self.period = min(max(limit / _CHECKS, _SHORTEST_PERIOD), 1.0)
+        self._period = min(max(limit / _BEATS, _SHORTEST_PERIOD), 1.0)
         self._pulses: dict[int, _Pulse] = {}
         self.stalls: dict[tuple[int, int], Stall] = {}  # by line. A stall holds its code, which keeps the key unique.
 
     def watch(self, loop: Any, thread: int | None = None) -> None:
         if (pulse := self._pulses.get(id(loop))) is None or pulse.loop() is not loop:
-            pulse = self._pulses[id(loop)] = _Pulse(loop, thread or hooks.thread_running(loop), self.period)
+            pulse = self._pulses[id(loop)] = _Pulse(loop, thread or hooks.thread_running(loop), self._period)
             if thread == get_ident():
                 pulse.meet_this_thread()
 
@@ -109,7 +110,8 @@ class Heartbeat:
         pulses = self._pulses.copy().values()
         return [step.reported_at for pulse in pulses if (step := pulse.step) and pulse.first_beat_after_step is None]
 
-    def check(self) -> None:
+    def check(self) -> float:
+        """Returns the seconds until the next check is due."""
         for loop, thread in self._running():
             self.watch(loop, thread)
         for key, pulse in self._pulses.copy().items():
@@ -119,11 +121,14 @@ class Heartbeat:
                 del self._pulses[key]
             else:
                 self._check(pulse, loop)
+        now, pulses = Real.clock(), self._pulses.copy().values()
+        due = (pulse.beat_at for pulse in pulses if (loop := pulse.loop()) is not None and loop.is_running())
+        return max(min(due, default=now - self._period) + _OVERDUE * self._period - now, self._period / 2)
 
     def _check(self, pulse: _Pulse, loop: Any) -> None:
         now, cpu = Real.clock(), pulse.cpu_since_last_call()
         previous_check, pulse.checked_at = pulse.checked_at, now
-        is_overdue = now - pulse.beat_at > 1.5 * self.period
+        is_overdue = now - pulse.beat_at >= (_OVERDUE - 1) * self._period
         identity, stack = _running_step(loop, pulse.thread) if is_overdue and loop.is_running() else ((), [])
         step = pulse.step
         if step is not None and (step.identity != identity or pulse.first_beat_after_step is not None):
@@ -135,8 +140,10 @@ class Heartbeat:
             return
         if pulse.step is None:
             # A compiled call that keeps the GIL keeps this thread out too, and shows in the loop thread's CPU time.
-            since = previous_check if cpu > (now - previous_check) / 10 else max(previous_check, now - self.period)
-            began = max(pulse.beat_at, since if step is not None else since - 1.5 * self.period)
+            reach = (_OVERDUE + 1) * self._period
+            if cpu > (now - previous_check) / 10:
+                reach += now - previous_check
+            began = max(pulse.beat_at, previous_check if step is not None else now - reach)
             if not hooks.next_callback_id(loop):
                 pulse.schedule(lambda: None)  # the head of the queue is part of a step's identity
                 if (again := _running_step(loop, pulse.thread))[1] and again[0][1:] == identity[1:]:
@@ -155,7 +162,7 @@ class Heartbeat:
     def _end_step(self, pulse: _Pulse) -> None:
         if (step := pulse.step) is not None:
             if (ended := pulse.first_beat_after_step) is not None:
-                step.last_seen = max(step.last_seen, min(ended, step.last_seen + 2 * self.period))
+                step.last_seen = max(step.last_seen, min(ended, step.last_seen + self._period))
             self._report(step)
         pulse.step = pulse.first_beat_after_step = None
 

@@ -23,7 +23,7 @@ log = logging.getLogger("leakguard.monitor")
 _WORK, _REST = 0.001, 0.0003  # seconds. Without rests, a loop would wait 5 ms for the GIL after each system call.
 _IN_VAIN = 0.02  # seconds that a background sample may spend on tasks that are not stuck
 _ON_REQUEST = Request(Effort(10_000, sys.maxsize), is_sample=True, is_the_programs=True)
-_MOST_FAULTS = 10
+_MOST_FAULTS, _AFTER_A_FAULT = 10, 1.0
 
 
 class _Stopped(BaseException):
@@ -99,9 +99,11 @@ class Monitoring:
             self._sampled_at = Real.clock()
 
     def _keep_checking(self, thread: OwnThread) -> None:
-        while (heartbeat := self._sampler.heartbeat) is not None and thread.sleep(heartbeat.period):
+        delay = 0.0
+        while (heartbeat := self._sampler.heartbeat) is not None and thread.sleep(delay):
+            delay = _AFTER_A_FAULT
             with self._contained():
-                heartbeat.check()
+                delay = heartbeat.check()
 
     def _sample(self, request: Request, thread: OwnThread | None) -> None:
         reports = []

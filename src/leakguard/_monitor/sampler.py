@@ -97,11 +97,11 @@ class Sampler:
             self._samples += 1
             self._times.append(now)
         sites = self._count(now, pause, is_sample=request.is_sample)
-        waits = Waits(self.session, sites, self._lines, self.watch.frames, pause)
+        waits = Waits(self.session, sites, self._lines, self.watch, pause)
         kinship = Kinship(sites, self._population.cohort_of, self._settings.window, pause)
+        self._prove_stuck(sites, request.effort, waits, pause)
         if request.is_sample:
             self._judge_growth(sites, kinship, waits, pause)
-        self._prove_stuck(sites, request.effort, waits, pause)
         seen_by = self._samples - (request.is_sample and not request.is_the_programs)
         for site in sites:
             site.note_deaths(self._samples, self._population.finished_in, seen_by)

@@ -1,25 +1,24 @@
 """Groups a site's instances by the line at which they wait, and finds who holds what they wait for."""
 
 import collections
-import functools
-import gc
-from collections.abc import Callable, Collection
+import dataclasses
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from leakguard._core.frames import Frames
-from leakguard._core.kind import Details, Loan
-from leakguard._core.ledger import Origin
+from leakguard._core.kind import Details
+from leakguard._core.ledger import Origin, Watch
 from leakguard._core.session import Session
-from leakguard._cpython import names
 from leakguard._cpython.places import Place
-from leakguard._model import Frame
+from leakguard._cpython.real import FREE_THREADED
 from leakguard._monitor.lines import LinePicker
-from leakguard._monitor.readers import KindReader
 from leakguard._monitor.site import Held, SiteWait
 from leakguard._monitor.tracked import TrackedSite
+from leakguard._waits.graph import Hold, WaitGraph
+from leakguard._waits.rows import Rows
+from leakguard._waits.wait import PERMIT
 
 _MOST_LINES, _MOST_HOLDERS = 20, 3
-_MOST_WAITERS, _MOST_LOANS = 20, 200  # that are examined for one line
+_MOST_WAITERS, _MOST_HOLDS = 5, 1000  # that are examined for one line
 _BETWEEN_PAUSES = 200
 
 
@@ -30,17 +29,19 @@ class WaitingLine(NamedTuple):
 
 
 class Waits:
-    """It serves for one count, and works out only what it is asked."""
+    """It serves for one count, and works out only what it is asked. It then holds live objects, which spoil a proof."""
 
     def __init__(
         self,
         session: Session,
         sites: Collection[TrackedSite],
         lines: LinePicker,
-        frames: Frames,
+        watch: Watch,
         pause: Callable[[], None],
     ) -> None:
-        self._session, self._lines, self._frames, self._pause = session, lines, frames, pause
+        self._lines, self._frames, self._pause = lines, watch.frames, pause
+        self._graph = WaitGraph(session, pause, _tasks_of(sites))
+        self._rows = Rows(self._graph, watch.own)
         self._readers = {crowd.count: crowd.reader for site in sites for crowd in site.crowds}
         self._known: dict[TrackedSite, list[WaitingLine]] = {}
 
@@ -73,7 +74,7 @@ class Waits:
 
     def contending(self, site: TrackedSite) -> set[int]:
         """The serials of those that queue for a lock, a permit or a pool's connection."""
-        queues = (line for line in self.lines(site) if _is_queue(line))
+        queues = (line for line in self.lines(site) if self._is_queue(line))
         return {origin.serial for line in queues for origin in line.origins}
 
     def of(self, site: TrackedSite) -> tuple[SiteWait, ...]:
@@ -82,56 +83,39 @@ class Waits:
                 at=self._frames.of(line.at),
                 count=len(line.origins),
                 waiting_on=line.details.waiting_on if line.details else None,
-                holders=self._holders(line) if _is_queue(line) else (),
+                holders=self._holders(line),
             )
             for line in self.lines(site)
         )
 
-    @functools.cached_property
-    def _loans(self) -> dict[int, list[Loan]]:
-        """By the id of the lock or pool."""
-        loans = collections.defaultdict(list)
-        for index, loan in enumerate(loan for lender in self._session.lenders for loan in lender.loans()):
-            loans[id(loan.source)].append(loan)
-            if not index % _BETWEEN_PAUSES:
-                self._pause()
-        return loans
+    def _is_queue(self, line: WaitingLine) -> bool:
+        waiter = None if FREE_THREADED else self._graph.of(line.origins[0]())
+        return waiter is not None and (waiter.wait.primitive.is_held or bool(self._graph.holds_for(waiter)))
 
     def _holders(self, line: WaitingLine) -> tuple[Held, ...]:
-        sources = {source for origin in line.origins[:_MOST_WAITERS] if (source := self._source_awaited_by(origin))}
-        loans = [loan for source in sources for loan in self._loans[source]][:_MOST_LOANS]
-        counts = collections.Counter(map(self._held, loans))
-        return tuple(
-            Held(noun=noun, count=count, taken_at=taken_at, function=function, at=at)
-            for (noun, taken_at, function, at), count in counts.most_common(_MOST_HOLDERS)
+        counts, seen = collections.Counter[Held](), set()
+        for origin in () if FREE_THREADED else line.origins[:_MOST_WAITERS]:
+            if (waiter := self._graph.of(origin())) is None:
+                continue
+            holds, noun = self._graph.holds_for(waiter), "permit" if waiter.wait.primitive is PERMIT else "lock"
+            if holds and id(holds) not in seen:
+                seen.add(id(holds))
+                counts.update(self._held(hold, noun) for hold in holds[:_MOST_HOLDS])
+        return tuple(dataclasses.replace(held, count=count) for held, count in counts.most_common(_MOST_HOLDERS))
+
+    def _held(self, hold: Hold, noun: str) -> Held:
+        self._pause()
+        holder, taken_at = self._graph.of(hold.holder), self._rows.best_of(hold.lines)
+        stack = self._graph.places_of(holder) if holder else []
+        entry, at = self._rows.best_of(stack), self._rows.best_of(stack[::-1])
+        return Held(
+            noun=hold.noun or noun,
+            count=1,
+            taken_at=self._frames.of(taken_at) if taken_at else None,
+            function=None if holder is None else entry.function if entry else self._rows.function_of(hold.holder),
+            at=self._frames.of(at) if at else None,
         )
 
-    def _source_awaited_by(self, origin: Origin) -> int | None:
-        """The id of the innermost lock or pool that a library's coroutine in its await chain refers to."""
-        for coroutine in reversed([*names.await_chain(self.coroutine_of(origin))]):
-            if (frame := names.frame_of(coroutine)) is None or self._lines.is_own(Place.of(frame)):
-                break
-            if source := next((id(each) for each in gc.get_referents(coroutine) if id(each) in self._loans), None):
-                return source
-        return None
 
-    def _held(self, loan: Loan) -> tuple[str, Frame | None, str | None, Frame | None]:
-        taken_at = self._lines.of_places(loan.lines[::-1])
-        function = at = None
-        for reader in {*self._readers.values()} if loan.holder is not None else ():
-            function, at = _whereabouts(reader, loan.holder, self._lines) or (function, at)
-        frame = self._frames.of
-        return loan.noun, frame(taken_at) if taken_at else None, function, frame(at) if at else None
-
-
-def _is_queue(line: WaitingLine) -> bool:
-    stack = line.details.stack if line.details else ()
-    return any(word in place.code.co_name for place in stack[-8:] for word in ("acquire", "getconn"))
-
-
-def _whereabouts(reader: KindReader, holder: object, lines: LinePicker) -> tuple[str, Place | None] | None:
-    origin = reader.kind.table.of(holder)
-    if origin is None or not reader.kind.is_live(origin, holder):
-        return None
-    frame = locate(holder) if (locate := reader.locator(lines)) else None
-    return reader.kind.target(origin, holder).function, frame and Place.of(frame)
+def _tasks_of(sites: Collection[TrackedSite]) -> Iterator[object]:
+    return (origin() for site in sites if site.kind == "task" for origin in site.alive)
