@@ -13,6 +13,7 @@ import time
 
 import aiohttp
 import pytest
+import trio
 import uvloop
 
 from leakguard import Monitor
@@ -342,6 +343,24 @@ def test_blocked_within_the_window(run, hold):
 
 
 @needs_gil
+def test_blocked_under_trio():
+    async def handler():
+        hold_with_sleep()
+
+    async def main():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(handler)
+        for _ in range(10):
+            time.sleep(0.04)
+            await trio.sleep(0)
+
+    with Monitor(interval=None, blocking=0.3) as monitor:
+        trio.run(main)
+        site, *others = monitor.sample()
+    assert (verdicts([site, *others]), site.started, name(site.at)) == ([("blocked", "handler")], 1, "hold_with_sleep")
+
+
+@needs_gil
 def test_blocked_now_in_a_callback_of_a_loop_that_is_older():
     def callback():
         assert leave.wait(60)
@@ -489,3 +508,26 @@ def test_what_a_service_keeps_for_each_client_that_stays_is_not_growing(project)
         """,
     )
     assert project.python("service.py").status == 0
+
+
+def test_a_containers_verdict_stays_while_it_is_idle_and_ends_once_it_only_replaces_items(project):
+    project.write(
+        "service.py",
+        """
+        import leakguard
+
+        def after(additions):
+            for _ in range(12):
+                for _ in range(additions):
+                    cache.append(b"x" * 10_000 + b"%d" % len(cache))
+                del cache[:-240]
+                sites = monitor.sample()
+            print([site.function for site in sites if site.verdict])
+
+        cache = []
+        with leakguard.Monitor(interval=None, window=5) as monitor:
+            after(20), after(0), after(20)
+        """,
+    )
+    lines = [line for line in project.python("service.py").output.splitlines() if line.startswith("[")]
+    assert lines == ["['__main__.cache']", "['__main__.cache']", "[]"]

@@ -1,5 +1,6 @@
 """Finds the containers of product code that grow while the process's memory does."""
 
+import asyncio
 import collections
 import contextlib
 import gc
@@ -7,7 +8,6 @@ import itertools
 import sys
 import time
 import types
-from asyncio import AbstractEventLoop
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import Context
 from typing import NamedTuple
@@ -29,7 +29,8 @@ _MOST_TRACKED = 1000
 _MOST_FOREIGN = 2  # instances of libraries' classes on the path to a container
 _EXAMINED, _MOST_OBJECTS, _DEEPEST = 10, 1000, 6  # items, and the objects near them
 _FREE_WALK, _SHARE = 0.5, 0.02  # a walk that takes more seconds of CPU than the first gets that share of the time
-_LOOP_MODULES = ("asyncio.events", "uvloop.loop")  # a loop's queues grow with the tasks, which have their own sites
+# Loops and tasks are not entered. What they hold grows with the tasks, which have sites of their own.
+_LOOP_MODULES = ("asyncio.events", "uvloop.loop", asyncio.Future.__module__)
 
 
 class GrowingContainer(NamedTuple):
@@ -47,6 +48,17 @@ class _Container:
         self.cohorts: dict[int, int] = {}
         self.growth = Growth(window)
         self.path: str | None = None  # set while it has the verdict
+        self._newest: tuple[int, ...] = ()
+        self._replacing_since: int | None = None
+
+    def has_levelled_off(self, number: int, newest: list[object], window: int) -> bool:
+        """Whether new items have only replaced old ones for a window, as in a cache that is full."""
+        earlier, self._newest = self._newest, (*map(id, newest),)
+        if number in self.cohorts or earlier == self._newest:
+            self._replacing_since = None
+        elif self._replacing_since is None:
+            self._replacing_since = number
+        return self._replacing_since is not None and number - self._replacing_since >= window
 
     def change(self, number: int, items: int) -> None:
         self.gain += items
@@ -90,12 +102,7 @@ class Containers:
             trails = walk.counted()
             self._resize(number, trails, is_whole=walk.is_whole)
             self._judge_growth(number, inbound)
-            leading = {*causes(key for key, each in self._tracked.items() if each.growth.is_growing)}
-            for key, container in self._tracked.items():
-                if key not in leading:
-                    container.path = None
-                elif container.path is None and (trail := trails.get(key)) and _is_products(trail, product):
-                    container.path = trail.holder.spell() if self._is_leak(container, trail, is_instance) else None
+            self._give_verdicts(number, trails, product, is_instance)
         cost = time.thread_time() - began
         self._next_walk, self._memory_at_walk = number + fifth_of(self._window), memory
         self._not_before = Real.clock() + cost / _SHARE if cost > _FREE_WALK else 0
@@ -119,6 +126,20 @@ class Containers:
         for container in self._tracked.values():
             cohorts = container.cohorts
             container.growth.add(number, cohorts, lambda: less_connections(cohorts, inbound, self._window))  # noqa: B023
+
+    def _give_verdicts(
+        self, number: int, trails: dict[str, Trail], product: frozenset[str], is_instance: Callable[[object], bool]
+    ) -> None:
+        leading = {*causes(key for key, each in self._tracked.items() if each.growth.is_growing)}
+        for key, container in [*self._tracked.items()]:
+            if key not in leading:
+                container.path = None
+            elif (trail := trails.get(key)) is None:
+                continue
+            elif container.has_levelled_off(number, _newest_items(trail), self._window):
+                del self._tracked[key]
+            elif container.path is None and _is_products(trail, product):
+                container.path = trail.holder.spell() if self._is_leak(container, trail, is_instance) else None
 
     def _is_leak(self, container: _Container, trail: Trail, is_instance: Callable[[object], bool]) -> bool:
         if self._memory[-1] <= self._memory[0] or self._memory[-1] - container.memory_before < _LEAST_MEMORY:
@@ -157,7 +178,7 @@ def _near(items: list[object], stops_at: Callable[[object], bool]) -> Iterator[o
 
 
 def _is_private(thing: object) -> bool:
-    if issubclass(cls := type(thing), (type, types.ModuleType, Context)) or inherits(cls, AbstractEventLoop):
+    if issubclass(cls := type(thing), (type, types.ModuleType, Context)) or inherits(cls, asyncio.AbstractEventLoop):
         return False
     return not (type(thing) is dict and "__builtins__" in thing) and _size_of(thing) < _LEAST_BYTES
 

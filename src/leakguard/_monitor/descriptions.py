@@ -13,9 +13,9 @@ from leakguard._cpython.places import USER
 from leakguard._exempt.verdict import Tally
 from leakguard._model import Entry, Leak
 from leakguard._monitor.containers import GrowingContainer
-from leakguard._monitor.heartbeat import Stall
 from leakguard._monitor.lines import LinePicker
 from leakguard._monitor.site import Site
+from leakguard._monitor.stalls import Stall
 from leakguard._monitor.tracked import TrackedSite
 from leakguard._monitor.waits import Waits
 

@@ -93,6 +93,13 @@ def hook_unretrieved(patches: Patches, cls: type, destroyed: Callable[[Any, Exce
     patches.wrap(cls, "call_exception_handler", make)
 
 
+def hook_trio_spawns(patches: Patches, spawning: Callable[[Any], None]) -> None:
+    """Call `spawning` with the runner whenever trio starts a task, the first of a run included."""
+    patches.when_imported(
+        "trio._core._run", "steps that hold trio's loop", lambda run: patches.before(run.Runner, "spawn_impl", spawning)
+    )
+
+
 def next_callback_id(loop: Any) -> int:
     """The id of the first handle in the loop's ready queue, or 0. uvloop shows that queue only to the collector."""
     held = [getattr(loop, "_ready", None)] if isinstance(loop, BaseEventLoop) else gc.get_referents(loop)

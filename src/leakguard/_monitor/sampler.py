@@ -8,7 +8,7 @@ import os
 import shlex
 import socket
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from leakguard._core.frames import OwnCode
@@ -80,8 +80,10 @@ class Sampler:
             close_watch(self.watch)
             raise
         self.heartbeat: Heartbeat | None = None
-        if settings.blocking is not None and not FREE_THREADED:
-            self.heartbeat = Heartbeat(settings.blocking, self._lines, self.session.loops.running_elsewhere)
+        if settings.blocking is not None and FREE_THREADED:
+            self.watch.unwatched.add("steps that hold a loop, since this Python has no GIL")
+        elif settings.blocking is not None:
+            self.heartbeat = Heartbeat(self.session, settings.blocking, self._lines)
             for loop in self._population.older_loops():
                 self.heartbeat.watch(loop)
 
@@ -117,7 +119,7 @@ class Sampler:
         described = [describer.site(site, in_full=not request.is_background) for site in sites]
         described += map(describer.container, self._containers.growing())
         if self.heartbeat is not None:
-            held, stalls = self.heartbeat.held_now(), self.heartbeat.stalls.copy()
+            held, stalls = self.heartbeat.held_now(), self.heartbeat.log.by_line.copy()
             described += (describer.stall(each, key in held, self._times[0]) for key, each in stalls.items())
         described.sort(key=lambda site: site._rank)
         if request.is_sample:
@@ -134,7 +136,7 @@ class Sampler:
             histories=[],
             usage=() if used is None else (Usage(seconds, *used),),
             sources=dict(self.watch.frames.sources),
-            unwatched=sorted({*self.watch.blind, *self._unwatched(sites)}),
+            unwatched=sorted(self.watch.blind | self.watch.unwatched),
         )
 
     def _plot(self, sites: list[Site], seconds: float) -> None:
@@ -156,14 +158,6 @@ class Sampler:
         new = {key: site for key, site in new.items() if key not in self._reported}
         self._reported = {*new} if len(self._reported) > _MOST_REPORTED else {*self._reported, *new}
         return [*new.values()]
-
-    def _unwatched(self, sites: Collection[TrackedSite]) -> Iterator[str]:
-        if self._settings.blocking is None:
-            return
-        if self.heartbeat is None:
-            yield "steps that hold a loop, since this Python has no GIL"
-        elif any(site.kind == "task" and not crowd.reader.can_be_stuck for site in sites for crowd in site.crowds):
-            yield "steps that hold trio's loop"
 
     def _count(self, now: float, pause: Callable[[], None], *, is_sample: bool) -> list[TrackedSite]:
         by_site, frame = collections.defaultdict(list), self.watch.frames.of
