@@ -111,12 +111,17 @@ class Sites:
     def _learn(self, frame: FrameType, loop: object) -> Place:
         place = Place.of(frame)
         file = place.code.co_filename
-        if place.role <= PLUMBING and any(entry.__code__ is place.code for entry in tracers.entries(loop)):
+        is_generated = file.startswith("<") and place.role == USER  # not cached: `exec` may run it in several modules
+        if (
+            place.role <= PLUMBING
+            and not is_generated
+            and any(entry.__code__ is place.code for entry in tracers.entries(loop))
+        ):
             place.role, place.is_tracer = ENTRY, place.role == USER
         elif place.role == USER and any(own.holds(file) for own in self._own):
             place.alone = (place,)
         if len(self.places) > _MOST_PLACES:
             self._forget()
-        if not file.startswith("<") or place.role != USER:  # `exec` may run it in several modules
+        if not is_generated:
             self.places[id(place.code) + place.offset] = place
         return place
