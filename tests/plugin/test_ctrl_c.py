@@ -59,14 +59,14 @@ def test_in_a_long_grace(project, scope):
     def test_it():
         leak()
     """)
-    result = project.run()
+    result = project.run("--leakguard-kinds=thread")
     assert (result.status, result.blamed) == (2, [("test_it", "sleep")])
     assert "FAILED test_it.py::test_fails" in result.output
 
 
 def test_in_the_last_grace_of_a_program(project):
     project.tests(f"{INTERRUPTS_THE_GRACE}\n    leak()", "program.py")
-    result = project.cli("run", "--grace=600", "--json=report.json", "program.py")
+    result = project.cli("run", "--kinds=thread", "--grace=600", "--json=report.json", "program.py")
     assert (result.status, result.blamed) == (130, [("", "sleep")])
 
 

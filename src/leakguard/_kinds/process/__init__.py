@@ -149,7 +149,7 @@ class Processes(Living[Pooled], Waker):
 
     def _forked(self) -> None:
         if (fork := self._forks.pop(get_ident(), None)) is not None:
-            self.since(0)  # first, since an orphan that has become our child is not this fork's
+            self._adopt_orphans(0)  # first, since one that has become our child is not this fork's
             self._orphans.end(fork)
             NEWEST.serial = max(NEWEST.serial, fork.serial)
             adopted = self._adopt_unseen(fork)
@@ -163,8 +163,6 @@ class Processes(Living[Pooled], Waker):
 
     def conclude(self, nobody: Owner) -> None:
         """Note children that passed no patch, such as an extension module's."""
-        if self._unplaced is not None:
-            self._adopt_unseen(self._unplaced)
         self.since(0)  # first, since orphans may have become our children
         if self._adopt_unseen(Origin.without_site(self, (nobody,))) is None and self.name in nobody.watch.kinds:
             nobody.watch.unwatched.add("child processes that passed no hook, since the process table cannot be read")
@@ -197,12 +195,17 @@ class Processes(Living[Pooled], Waker):
         return [(child, origin) for origin in origins if (child := origin()) and self.is_live(origin, child)]
 
     def since(self, serial: int) -> Iterable[Pooled]:
-        for ancestor, handle, command in self._orphans.find(serial):
+        if self._unplaced is not None and self._adopt_unseen(self._unplaced) is not None:
+            self._unplaced = None
+        self._adopt_orphans(serial)
+        return super().since(serial)
+
+    def _adopt_orphans(self, since: int) -> None:
+        for ancestor, handle, command in self._orphans.find(since):
             if self._noted(handle.pid) is None:
                 child = Child(handle.pid, hooks.program(command))
                 child.orphan = handle
                 self._add(child, ancestor)
-        return super().since(serial)
 
     def existing(self) -> Iterator[tuple[Any, Pooled]]:
         self.since(0)
