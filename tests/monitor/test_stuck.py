@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import contextvars
 import random
+import socket
 import sys
 import sysconfig
 import threading
+import types
 import weakref
 
 import aiohttp.helpers
+import aiohttp.web
 import anyio
 import pytest
 import uvloop
@@ -120,7 +123,23 @@ def fed_by(wait):
     return get(queue), feed()
 
 
+async def keeps_a_set():
+    handles = {asyncio.create_task(get())}
+    try:
+        await asyncio.sleep(100)
+    finally:
+        handles.pop().cancel()
+
+
+async def has_closed_its_server():
+    async with await asyncio.start_server(print, sock=socket.create_server(("127.0.0.1", 0))) as server:
+        server.close()
+        await future()
+
+
 STUCK = {
+    "held through a collection": (lambda: [keeps_a_set()], ["get"]),
+    "a closed server": (lambda: [has_closed_its_server()], ["has_closed_its_server"]),
     "queue": (lambda: [get()], ["get"]),
     "event": (lambda: [event()], ["event"]),
     "future": (lambda: [future()], ["future"]),
@@ -213,6 +232,70 @@ class Jobs:
         [task.cancel() for task in self.tasks]
 
 
+async def races():
+    racers = [asyncio.create_task(get()), asyncio.create_task(asyncio.sleep(100))]
+    await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED)
+
+
+async def watchdog(task):
+    await asyncio.sleep(100)
+    task.cancel()
+
+
+async def watched(watch):
+    SHARED.append(asyncio.create_task(watch(asyncio.current_task())))
+    await get()
+
+
+class Watchdog:
+    def __init__(self, task):
+        self.task = task
+
+    async def run(self):
+        await asyncio.sleep(100)
+        self.bite()
+
+    def bite(self):
+        self.task.cancel()
+
+
+async def completes(pause):
+    for next_done in asyncio.as_completed([get(), get()], timeout=100):
+        if pause:
+            next_done.close()
+            await asyncio.sleep(100)
+        await next_done
+
+
+def through_a_closure(task):
+    def stop(tasks):
+        for each in tasks:
+            each.cancel()
+
+    tasks = {task}
+    return lambda: stop(tasks)
+
+
+def through_a_part(task):
+    owner = types.SimpleNamespace(jobs=Jobs(task))
+    return lambda: owner.jobs.expire()
+
+
+async def serves(idle):
+    async with await asyncio.start_server(print, sock=socket.create_server(("127.0.0.1", 0))):
+        await idle()
+
+
+async def serves_aiohttp():
+    runner = aiohttp.web.AppRunner(aiohttp.web.Application())
+    await runner.setup()
+    try:
+        await aiohttp.web.SockSite(runner, socket.create_server(("127.0.0.1", 0))).start()
+        await event()
+    finally:
+        await runner.cleanup()
+
+
 def long_timeout():
     return asyncio.timeout(100)
 
@@ -237,6 +320,16 @@ CAN_WAKE = {
     "call_later: cancel": lambda: [cancelled_later(lambda task: task.cancel)],
     "call_later: a closure": lambda: [cancelled_later(lambda task: lambda: task.cancel())],
     "call_later: a method": lambda: [cancelled_later(lambda task: Jobs(task).expire)],
+    "call_later: a helper in a closure": lambda: [cancelled_later(through_a_closure)],
+    "call_later: a helper of a part": lambda: [cancelled_later(through_a_part)],
+    "a race's loser": lambda: [races()],
+    "a sleeping watchdog": lambda: [watched(watchdog)],
+    "a watchdog object": lambda: [watched(lambda task: Watchdog(task).run())],
+    "as_completed": lambda: [completes(pause=False)],
+    "as_completed, between two results": lambda: [completes(pause=True)],
+    "a server and a future": lambda: [serves(future)],
+    "a server and an event": lambda: [serves(event)],
+    "aiohttp's server": lambda: [serves_aiohttp()],
 }
 
 
@@ -293,6 +386,48 @@ def test_a_timeout_of_whoever_keeps_the_handle_saves_nothing(run):
             assert stuck(handles) == [*handles]
 
     run(main())
+
+
+@proves
+def test_a_server_does_not_save_its_handlers(run):
+    async def handle(reader, writer):
+        handlers.append(asyncio.current_task())
+        started.set()
+        with contextlib.closing(writer):
+            await event()
+
+    async def main():
+        async with await asyncio.start_server(handle, "127.0.0.1", 0) as server:
+            with socket.create_connection(server.sockets[0].getsockname()):
+                await started.wait()
+                found = stuck(handlers)
+                with contextlib.suppress(asyncio.CancelledError):
+                    asyncio.get_running_loop().set_exception_handler(lambda *_: None)  # 3.12 logs the cancellation
+                    handlers[0].cancel()
+                    await handlers[0]
+        assert found == handlers
+
+    handlers, started = [], asyncio.Event()
+    run(main())
+
+
+def test_asyncio_may_rename_what_ends_a_sleep(project):
+    program = """
+        import asyncio
+
+        async def main():
+            task = asyncio.create_task(asyncio.Queue().get())
+            asyncio.get_running_loop().call_later(100, print)
+            await asyncio.sleep(0)
+            del asyncio.futures._set_result_unless_cancelled
+            import leakguard
+            from leakguard._waits.stuck import stuck
+            stuck([task])
+            assert "an item from a queue" in leakguard.explain()
+
+        asyncio.run(main())
+    """
+    assert project.python(project.write("program.py", program)).status == 0
 
 
 def test_the_main_task_is_told_from_others(run):

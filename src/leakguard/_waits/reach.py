@@ -15,10 +15,10 @@ import weakref
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from leakguard._cpython import names
+from leakguard._cpython import loops, names
 from leakguard._cpython.places import USER, role
 from leakguard._waits.hooks import tasks
-from leakguard._waits.hooks.frames import bases_of, is_plumbing, values_of
+from leakguard._waits.hooks.frames import bases_of, values_of
 
 _ATOMS = (str, bytes, int, float, bool, types.NoneType, types.CodeType, types.FrameType, types.TracebackType)
 _SHARED = (asyncio.AbstractEventLoop, logging.Logger, logging.Handler, types.ModuleType, type)
@@ -83,11 +83,11 @@ class Reach:
     def _visit(self, thing: Any) -> None:
         cls = type(thing)
         if cls is types.FunctionType:
-            self._read_code(thing.__code__, thing.__globals__)
-            self._queue += (thing.__closure__, thing.__defaults__, thing.__kwdefaults__)
             self._queue.append(thing.__dict__.get("__wrapped__"))
-            if is_plumbing(thing.__code__):  # passed as a callback, as `Lock.release` may be
-                self._name([thing.__name__])
+            if not self._read_code(thing.__code__, thing.__globals__):
+                self._name([thing.__name__])  # it was passed as a callback, as `Lock.release` may be
+            if not _is_ours(thing.__globals__.get("__name__")):
+                self._queue += (thing.__closure__, thing.__defaults__, thing.__kwdefaults__)
         elif cls in _FUNCTIONS:
             self._name([name] if type(name := getattr(thing, "__name__", None)) is str else [])
             self._queue += (getattr(thing, "__self__", None), getattr(thing, "__func__", None))
@@ -105,7 +105,9 @@ class Reach:
                 self._is_users_class(base)
         elif tasks.is_future(thing) and not tasks.is_task(thing):
             self._queue += tasks.callbacks_of(thing)
-        elif not is_boundary(thing):
+        elif names.is_a(thing, loops.Wrapper):
+            self._queue.append(thing.__wrapped__)
+        elif not (is_boundary(thing) or _is_ours(vars(cls).get("__module__"))):
             self._visit_instance(thing)
 
     def _visit_instance(self, thing: Any) -> None:
@@ -130,7 +132,7 @@ class Reach:
         if type(name) is not str or name in sys.builtin_module_names:
             return False
         file = names.stored(sys.modules.get(name), "__file__")
-        return type(file) is not str or role(file, name) == USER
+        return type(file) is not str or _is_users(file, name)
 
     def _offer(self, namespace: Any) -> None:
         for name, value in list(namespace.items()) if type(namespace) in (dict, types.MappingProxyType) else ():
@@ -139,17 +141,29 @@ class Reach:
             elif type(value) not in _ATOMS:
                 self._unnamed[name].append(value)
 
-    def _read_code(self, code: types.CodeType, its_globals: dict[str, Any]) -> None:
-        if role(code.co_filename, str(its_globals.get("__name__"))) == USER:
-            used = list(_names_in(code))
-            self._name(used)
-            self._queue += map(its_globals.get, used)
+    def _read_code(self, code: types.CodeType, its_globals: dict[str, Any]) -> bool:
+        """False if it is plumbing, whose names say nothing about its caller."""
+        if not _is_users(code.co_filename, str(its_globals.get("__name__"))):
+            return False
+        used = list(_names_in(code))
+        self._name(used)
+        self._queue += map(its_globals.get, used)
+        return True
 
     def _name(self, used: Iterable[str]) -> None:
         for name in used:
             if name not in self.verbs:
                 self.verbs.add(name)
                 self._queue += self._unnamed.pop(name, ())
+
+
+def _is_users(file: str, module: str) -> bool:
+    return role(file, module) == USER or module.startswith("leakguard.service")
+
+
+def _is_ours(module: object) -> bool:
+    """Our patches and records refer to the whole session, and act on nothing of the user's."""
+    return type(module) is str and module.startswith("leakguard._")
 
 
 def attributes_of(thing: object) -> dict[str, Any] | None:

@@ -19,6 +19,7 @@ _MOST_OBJECTS, _OBJECTS_EACH = 50_000, 100  # that the tasks of one function rea
 _ROUNDS = 5
 _INTERRUPTS = {"kill", "killpg", "pthread_kill", "raise_signal", "interrupt_main", "PyThreadState_SetAsyncExc"}
 _INTERRUPTS |= {"alarm", "setitimer", "exit", "SystemExit"}
+_TIMEOUTS = {"wait_for", "timeout", "timeout_at", "move_on_after", "fail_after"}  # they cancel what is awaited
 _GETS_LOOP = {"get_running_loop", "get_event_loop", "get_loop"}
 
 
@@ -133,7 +134,7 @@ class _Targets:
             return True
         if "stop" in verbs and (verbs & _GETS_LOOP or any(names.is_a(each, Loop) for each in objects.values())):
             return True
-        if reach.cancels and ("all_tasks" in verbs or not self.tasks.isdisjoint(objects)):
+        if (reach.cancels or verbs & _TIMEOUTS) and ("all_tasks" in verbs or not self.tasks.isdisjoint(objects)):
             return True
         if verbs & wait.FUTURE.wakers and not self._futures.isdisjoint(objects):
             return True

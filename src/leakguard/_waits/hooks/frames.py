@@ -8,6 +8,7 @@ import bisect
 import dis
 import functools
 import gc
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -51,7 +52,13 @@ def bases_of(cls: type) -> tuple[type, ...]:
 
 def is_plumbing(code: types.CodeType) -> bool:
     """Whether it is the standard library's, anyio's, trio's, pytest's or ours."""
-    return role(code.co_filename, names.module_of_file(code.co_filename)) != USER
+    return role(code.co_filename, _modules_by_file(len(sys.modules)).get(code.co_filename, "<unknown>")) != USER
+
+
+@functools.lru_cache(maxsize=1)
+def _modules_by_file(number_of_modules: int) -> dict[str, str]:
+    modules = [(name, module) for name, module in sys.modules.copy().items() if type(module) is types.ModuleType]
+    return {file: name for name, module in modules if type(file := vars(module).get("__file__")) is str}
 
 
 def entered_by_coroutine(coroutine: object) -> list[tuple[Any, Place | None]]:

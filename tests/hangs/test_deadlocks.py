@@ -1,0 +1,62 @@
+"""A test that would wait for ever fails with who waits for whom, and no other test does."""
+
+import re
+
+
+def reports_of(result):
+    """The text of each failure in the JUnit file, with runs of spaces folded."""
+    found = {case.get("name"): problem.text for case in result.cases for problem in case if problem.get("message")}
+    return {name: re.sub(" +", " ", text) for name, text in found.items()}
+
+
+def test_each_sort_of_deadlock_fails_its_test(project, line):
+    result = project.run("deadlocked.py", env={"GITHUB_ACTIONS": "true"})
+    reports = reports_of(result)
+    crossed = [
+        f" waits at {line('save waits')} for the lock that Bank.spend took at {line('spend takes')} (started at ",
+        f" waits at {line('spend waits')} for the lock that Bank.save took at {line('save takes')} (started at ",
+    ]
+    event = f"waits at {line('event waits')} for an event"
+    expected = {
+        **dict.fromkeys(["test_locks", "test_plain_future", "test_trio", "test_portal"], crossed),
+        **{name: [event] for name in ("test_setup", "test_uvloop", "test_trio_event")},
+        "test_locks_of_a_fixture_beside_a_poller": [*crossed, 'Bank.save "<b>\\x1b[31m"', "also alive:\n Bank.audit"],
+        "test_bare_acquires": [f"{line('cross waits')} for the lock that cross took at {line('cross takes')}"],
+        "test_crowd": [f"996 x update waits at {line('update takes')} for a permit that 4 x update took at "],
+        "test_queues": [f"2 x relay waits at {line('relay waits')} for an item from a queue"],
+        "test_condition": [f"waits at {line('condition waits')} for a condition"],
+        "test_crash": [event, f"deliver raised at {line('deliver raises')}: KeyError: 'address'"],
+        "test_swallowed": ["for a future"],
+        "test_blocked_step": [f"deadlock\n hold holds the loop at {line('hold takes')}, waiting for the lock that "],
+        "test_job": ["for an event"],
+        "test_pool": [f"{line('nest waits')} for a connection that it took at {line('nest takes')}"],
+        "test_threads": [f"{line('transfer waits')} for the lock that transfer took at {line('transfer takes')}"],
+    }
+    for name, parts in expected.items():
+        assert reports[name].startswith("leakguard: deadlock\n"), name
+        assert [part for part in parts if part not in reports[name]] == [], name
+    assert "1 passed" in result.last_line
+    assert "no leaks" not in result.output
+    assert (project.root / "torn-down").exists()
+    assert result.report["run"]["faults"] == []
+    assert {(hang["cause"], hang["test"]) for hang in result.report["hangs"]} == {
+        ("deadlock", f"deadlocked.py::{name}") for name in expected
+    }
+    assert re.search(rf"^::error .*bank.py,line={line('cross waits').partition(':')[2]}\b", result.output, re.MULTILINE)
+
+
+def test_anyios_runner_survives(project, line):
+    result = project.run("-p", "no:asyncio", "-p", "anyio", "under_anyio.py")
+    assert "3 failed, 3 passed" in result.last_line
+    assert [line("save waits") in text for text in reports_of(result).values()] == [True] * 3
+    assert (project.root / "torn-down").read_text() == "xxx"
+
+
+def test_what_can_be_rescued_is_left_alone(project):
+    result = project.run("rescued.py")
+    assert (result.status, result.report["hangs"]) == (0, [])
+
+
+def test_random_programs(project):
+    result = project.run("-p", "no:leakguard-hangs", "--leakguard-mode=warn", "--leakguard-grace=0", "random_programs.py")
+    assert result.status == 0
