@@ -39,7 +39,7 @@ def test_each_sort_of_deadlock_fails_its_test(project, line):
     assert "no leaks" not in result.output
     assert (project.root / "torn-down").exists()
     assert result.report["run"]["faults"] == []
-    assert {(hang["cause"], hang["test"]) for hang in result.report["hangs"]} == {
+    assert {(hang["cause"], hang["test"]) for hang in result.report["run"]["hangs"]} == {
         ("deadlock", f"deadlocked.py::{name}") for name in expected
     }
     assert re.search(rf"^::error .*bank.py,line={line('cross waits').partition(':')[2]}\b", result.output, re.MULTILINE)
@@ -54,9 +54,11 @@ def test_anyios_runner_survives(project, line):
 
 def test_what_can_be_rescued_is_left_alone(project):
     result = project.run("rescued.py")
-    assert (result.status, result.report["hangs"]) == (0, [])
+    assert (result.status, result.report["run"]["hangs"]) == (0, [])
 
 
 def test_random_programs(project):
-    result = project.run("-p", "no:leakguard-hangs", "--leakguard-mode=warn", "--leakguard-grace=0", "random_programs.py")
+    result = project.run(
+        "-p", "no:leakguard-hangs", "--leakguard-mode=warn", "--leakguard-grace=0", "random_programs.py"
+    )
     assert result.status == 0

@@ -57,8 +57,8 @@ def send(project, number, *arguments):
 def test_ctrl_c(project, line, test):
     project.tests(WAITING)
     result = send(project, signal.SIGINT, f"test_it.py::test_{test}")
-    (hang,) = result.report["hangs"]
-    assert (result.status, hang["cause"]) == (2, "signal")
+    (hang,) = result.report["run"]["hangs"]
+    assert (result.status, hang["cause"]) == (1 if test == "trio" else 2, "signal")  # trio wraps it in a group
     assert line("spins" if test == "thread" else "event waits") in hang["report"]
     assert hang["report"] in result.output
     assert "no leaks" not in result.output
@@ -93,7 +93,8 @@ def test_a_timeout_by_signal(project, line):
     failures = [case.find("failure").text for case in result.cases if case.get("name").startswith("test_")]
     assert [line("event waits") in text for text in failures] == [True, True, False]
     assert f"holds the loop at {line('spins')}" in failures[2]
-    assert [hang["cause"] for hang in result.report["hangs"]] == ["timeout"] * 3
+    assert [hang["cause"] for hang in result.report["run"]["hangs"]] == ["timeout"] * 3
+    assert "own_threads.py" not in result.output
     assert "no leaks" not in result.output
 
 
@@ -120,7 +121,7 @@ def test_a_slow_test_is_explained_at_once_under_xdist_and_goes_on(project, line)
     assert any(line("event waits") in each for each in child.stdout)
     (project.root / "seen").touch()
     result = project.finish(child)
-    assert (result.status, [hang["cause"] for hang in result.report["hangs"]]) == (0, ["slow"])
+    assert (result.status, [hang["cause"] for hang in result.report["run"]["hangs"]]) == (0, ["slow"])
 
 
 def test_under_warn_a_deadlock_is_only_printed(project):
@@ -137,7 +138,7 @@ def test_a_debuggers_pause_is_no_hang(project):
     assert any("PDB set_trace" in each for each in child.stdout)
     time.sleep(2)
     result = project.finish(child, typed="continue\n")
-    assert (result.status, result.report["hangs"]) == (0, [])
+    assert (result.status, result.report["run"]["hangs"]) == (0, [])
 
 
 def test_a_slow_test_notices_nothing(project):
@@ -172,7 +173,7 @@ def test_a_slow_test_notices_nothing(project):
             assert received == [1]
     """)
     result = project.run("--leakguard-hang=0")
-    assert (result.status, result.report["hangs"]) == (0, [])
+    assert (result.status, result.report["run"]["hangs"]) == (0, [])
 
 
 def test_a_bad_limit_is_refused(project):

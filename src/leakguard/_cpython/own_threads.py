@@ -185,7 +185,17 @@ def _signals_blocked() -> Iterator[None]:
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
 
-def _before_fork() -> None:
+@contextlib.contextmanager
+def absent() -> Iterator[None]:
+    """Without these threads, as around a fork."""
+    _end_all()
+    try:
+        yield
+    finally:
+        _resume()
+
+
+def _end_all() -> None:
     with _guard:
         for thread in _started:
             thread._end()
@@ -229,4 +239,4 @@ def _after_fork_in_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)
+    os.register_at_fork(before=_end_all, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

@@ -1,7 +1,8 @@
 """The wait report: every live task and thread, what it waits for, and who has that."""
 
 import collections
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from leakguard._core import session as sessions
@@ -18,6 +19,7 @@ from leakguard._waits.hooks import threads
 from leakguard._waits.rows import Row, Rows, cause_of, short_name
 
 _MOST_ROWS, _MOST_CRASHES = 40, 5  # in one part of the report
+_RETRIES = 3
 _WIDEST = 32  # of the column of names
 
 
@@ -36,10 +38,21 @@ def explain() -> str:
     """Who waits for whom in this process right now, as text. Call it from any thread, with or without a test run."""
     session = sessions.current()
     watch = sessions.watch_here(frozenset())
+
+    def write() -> WaitReport:
+        writer = Writer(WaitGraph(session), watch.own, watch.frames)
+        return writer.write("leakguard: who waits for whom", None, crashes(session, None), caller=get_ident())
+
+    return with_retries(write).text
+
+
+def with_retries(write: Callable[[], WaitReport]) -> WaitReport:
+    """Other threads run while they are read, so a reading can fail by chance."""
     with off_loop():
-        graph = WaitGraph(session)
-        writer = Writer(graph, watch.own, watch.frames)
-        return writer.write("leakguard: who waits for whom", None, crashes(session, None), caller=get_ident()).text
+        for _ in range(_RETRIES):
+            with contextlib.suppress(Exception):
+                return write()
+        return write()
 
 
 class Writer:
@@ -60,13 +73,14 @@ class Writer:
         for each in rows.keys() & asking:
             rows[each] = rows[each]._replace(state="runs", waits_for="", holders=())
         holding = [each for each, row in rows.items() if row.state == "holds the loop"]
-        needed = list(graph.reached_from([*holding, *self._roots(test_thread)], graph.needs_of))
+        roots = [*holding, *self._roots(test_thread)]
+        needed = list(graph.reached_from(roots, lambda each: [*graph.needs_of(each), *each.children]))
         causes = [each for each in needed if not graph.awaited_by(each)]
         needed = [*holding, *causes, *reversed(needed)]
         first = self._lines(rows.pop(each) for each in needed if each in rows)
         is_explained = causes and all(graph.holds_for(each) for each in causes)
         crash_lines = [] if is_explained else self._crash_lines(crashed)
-        others = self._lines(rows.values(), largest_first=True)
+        others = self._lines(rows.values(), by_interest=True)
         parts = [
             (first, None),
             (crash_lines, "these tasks crashed earlier:"),
@@ -102,12 +116,14 @@ class Writer:
             return any(self._own.holds(frame.f_code.co_filename) for frame in frames)
         return any(Place.of(frame).role == USER for frame in frames)
 
-    def _lines(self, rows: Iterable[Row], *, largest_first: bool = False) -> list[_Line]:
-        """Rows that differ only in their names make one line."""
+    def _lines(self, rows: Iterable[Row], *, by_interest: bool = False) -> list[_Line]:
+        """Rows that differ only in their names make one line. The most interesting have holders, or are many."""
         groups: dict[tuple[str, bool, str], list[Row]] = collections.defaultdict(list)
         for row in rows:
             groups[row.function, row.is_task, self._sentence(row)].append(row)
-        ordered = sorted(groups.items(), key=lambda item: -len(item[1])) if largest_first else groups.items()
+        ordered = list(groups.items())
+        if by_interest:
+            ordered.sort(key=lambda item: (not item[1][0].holders, -len(item[1]), item[0]))
         return [
             _Line(self._who(members), sentence, self._frames.of(at) if (at := members[0].at) else None)
             for (_, _, sentence), members in ordered

@@ -23,6 +23,7 @@ from leakguard._waits.rescuers import can_be_rescued, would_wake
 from leakguard._waits.stuck import prove
 
 _SIGHTINGS = 3
+_MOST_FAILURES = 8  # in a row
 _MAIN = threading.main_thread()
 
 
@@ -52,10 +53,21 @@ class Detector:
     def __init__(self, session: Session, ident: int, since: int, spare_threads: int = 0) -> None:
         self._session, self._ident, self._since, self._spare_threads = session, ident, since, spare_threads
         self._latest: Sighting | None = None
-        self._repeats = self._totals = 0
+        self._repeats = self._totals = self._failures = 0
 
     def check(self) -> tuple[WaitGraph, Waiter] | None:
         """Call it a few times a second, from another thread. For a deadlock, returns the graph and the thread."""
+        try:
+            found = self._check()
+        except Exception:  # by chance, since what is read keeps changing, unless it happens every time
+            self._latest, self._failures = None, self._failures + 1
+            if self._failures == _MOST_FAILURES:
+                raise
+            return None
+        self._failures = 0
+        return found
+
+    def _check(self) -> tuple[WaitGraph, Waiter] | None:
         earlier, sighting = self._latest, self._sight(WaitGraph(self._session))
         if sighting is None:
             # A task's wait is known by its own future, so it may be recognised later. A thread's may not be.

@@ -52,6 +52,11 @@ class Waiter:
         return self.stack or [frame for each in self.chain if (frame := names.frame_of(each)) is not None]
 
     @property
+    def children(self) -> list[Any]:
+        """The tasks of the task groups that it is inside."""
+        return [child for manager, _ in self.entered for child in tasks.children_of(manager)] if self.is_task else []
+
+    @property
     def entered(self) -> list[tuple[Any, Place | None]]:
         """The context managers that it is inside, each with the place of its `with`."""
         if self.stack is not None:

@@ -45,7 +45,7 @@ def can_be_rescued(graph: WaitGraph, group: list[Waiter], signal_handlers: list[
     for _ in range(_ROUNDS):  # those that queue up behind the group cannot run either
         behind = [each for each in everyone if id(each.subject) not in parked and _is_behind(graph, each, parked)]
         parked.update((id(each.subject), each) for each in behind if is_untimed(each))
-    if any(id(child) not in parked for waiter in parked.values() for child in _children_of(waiter)):
+    if any(id(child) not in parked for waiter in parked.values() for child in waiter.children):
         return True  # if that child fails, its task group cancels the body
     targets = _Targets(graph, list(parked.values()))
     crowds: dict[object, list[Waiter]] = collections.defaultdict(list)
@@ -73,11 +73,6 @@ def _is_behind(graph: WaitGraph, waiter: Waiter, parked: dict[int, Waiter]) -> b
     return bool(needs) and all(id(each) in parked for each in needs)
 
 
-def _children_of(waiter: Waiter) -> list[Any]:
-    """The tasks of the groups that it is inside."""
-    return [child for manager, _ in waiter.entered for child in tasks.children_of(manager)] if waiter.is_task else []
-
-
 def _can_act(waiter: Waiter) -> bool:
     if waiter.is_task:
         return True
@@ -90,7 +85,7 @@ def _at_hand(graph: WaitGraph, waiter: Waiter) -> list[Any]:
         values = [value for each in waiter.chain if not is_plumbing(names.code_of(each)) for value in values_of(each)]
     else:
         values = [value for frame in waiter.stack if role_of(frame) == USER for value in [*variables(frame).values()]]
-    return [*values, *(graph.awaited_by(waiter) if waiter.is_task else ()), *_children_of(waiter)]
+    return [*values, *(graph.awaited_by(waiter) if waiter.is_task else ()), *waiter.children]
 
 
 class _Targets:

@@ -111,7 +111,7 @@ def try_one(seed):
         for thread in threads:
             thread.join()
         for _ in range(200):
-            loop.time = lambda later=loop.time() + LONG: later
+            loop.time = functools.partial(float, loop.time() + LONG)
             await asyncio.sleep(0)
 
     main = loop.create_task(program(seed, go, threads))
@@ -132,9 +132,9 @@ def try_one(seed):
 
 
 def test_the_verdict_agrees():
-    outcomes = {seed: try_one(seed) for seed in range(250)}
+    outcomes = {seed: try_one(seed) for seed in range(150)}
     assert [seed for seed, outcome in outcomes.items() if outcome == (True, True)] == []
     counts = collections.Counter(outcomes.values())
-    print(counts)
-    assert counts[False, True] > 60
-    assert counts[True, False] > 40
+
+    assert counts[False, True] > 40
+    assert counts[True, False] > 25

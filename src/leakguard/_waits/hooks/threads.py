@@ -156,7 +156,7 @@ def wait_of(ident: int, frames: list[FrameType]) -> Wait:
     for frame in frames[-2:]:
         if _is(frame, "threading", "Thread.join") and module_of(top) == "threading":
             known = variables(frame)
-            is_blocked = known.get("timeout", 0) is None and ident_of(known["self"]) is not None
+            is_blocked = known.get("timeout", 0) is None and ident_of(known.get("self")) is not None
             return Wait(wait.OTHERS, None, known.get("self"), (known.get("self"),), is_blocked)
     if type(lock := called_at(top, "__enter__", "acquire")) is _thread.LockType:
         return Wait(wait.LOCK, lock, lock, (), lock.locked())
@@ -188,7 +188,9 @@ def _on_condition(frames: list[FrameType]) -> Wait:
         if module_of(frame) not in ("threading", "queue", "concurrent.futures._base"):
             break
         if (primitive := _PRIMITIVES.get(frame.f_code.co_qualname)) is wait.FUTURE:
-            return wait_on_future(variables(frame)["self"])._replace(token=token, is_blocked=is_blocked)
+            future = variables(frame).get("self")  # the call clears it as it ends
+            found = Wait(wait.FUTURE) if future is None else wait_on_future(future)
+            return found._replace(token=token, is_blocked=is_blocked)
         if primitive is not None:
             found = found._replace(primitive=primitive, on=variables(frame).get("self"))
     return found

@@ -16,7 +16,7 @@ from leakguard._cpython.real import Real, get_ident, off_loop
 from leakguard._frontends.pytest.hangs import hooks
 from leakguard._frontends.pytest.hangs.signals import Interrupter, Sigterm
 from leakguard._frontends.pytest.settings import Settings
-from leakguard._frontends.wait_report import Writer
+from leakguard._frontends.wait_report import WaitReport, Writer, with_retries
 from leakguard._model import Hang
 from leakguard._report.words import plain
 from leakguard._waits.crashes import Crash, crash_of, crashes
@@ -147,10 +147,7 @@ class Hangs:
     def _interrupted(self) -> None:
         if (test := self._test) is not None and "signal" not in test.causes and self._watch.open:
             with self._session.contain:
-                graph = WaitGraph(self._session)
-                if type(error := sys.exception()) is KeyboardInterrupt:
-                    graph.rewind(error.__traceback__)
-                self._print(self._report(test, "signal", f"Ctrl-C in {test.item.nodeid}", graph))
+                self._print(self._report(test, "signal", f"Ctrl-C in {test.item.nodeid}"))
 
     def _timed_out(self) -> None:
         """pytest-timeout is about to raise in the test's thread, or to end the process from a thread of its own."""
@@ -197,8 +194,7 @@ class Hangs:
         if phase.due > 0:
             return
         began = hooks.cpu_time()
-        # A RuntimeError means that something changed while it was read.
-        with self._session.contain, contextlib.suppress(RuntimeError):
+        with self._session.contain:
             if hooks.is_debugging():
                 test.seconds = 0
             elif not self._check(test, phase) and 0 < self._settings.hang <= test.seconds and "slow" not in test.causes:
@@ -239,13 +235,18 @@ class Hangs:
     # On any thread.
 
     def _report(self, test: _Test, cause: _Cause, headline: str, graph: WaitGraph | None = None) -> str:
-        with off_loop():
-            crashed = [
-                *crashes(self._session, test.since),
-                *(each for each in [*self._collected] if each.serial > test.since),
-            ]
-            writer = Writer(graph or WaitGraph(self._session), self._watch.own, self._watch.frames)
-            report = writer.write(f"leakguard: {headline}", test.thread, crashed)
+        handled = sys.exception()
+
+        def write() -> WaitReport:
+            current = graph or WaitGraph(self._session)
+            if type(handled) is KeyboardInterrupt:
+                current.rewind(handled.__traceback__)
+            crashed = crashes(self._session, test.since)
+            crashed += (each for each in [*self._collected] if each.serial > test.since)
+            writer = Writer(current, self._watch.own, self._watch.frames)
+            return writer.write(f"leakguard: {headline}", test.thread, crashed)
+
+        report = with_retries(write)
         test.causes.add(cause)
         self.found.append(Hang(cause, test.item.nodeid, report.text, report.at))
         return report.text

@@ -9,8 +9,8 @@ from typing import Any
 
 import pytest
 
-from leakguard._cpython import stacks
-from leakguard._cpython.patches import Patches
+from leakguard._cpython import own_threads, stacks
+from leakguard._cpython.patches import Function, Patches
 from leakguard._cpython.peek import outwards
 from leakguard._waits.hooks.threads import is_in_debugger
 
@@ -19,7 +19,21 @@ cpu_time = functools.partial(time.thread_time)  # a partial, which freezegun's s
 
 def hook_timeouts(patches: Patches, timed_out: Callable[[], None]) -> None:
     """Both of pytest-timeout's methods dump the stacks, once they have found that no debugger is attached."""
-    _before(patches, "pytest_timeout", "dump_stacks", lambda _: timed_out())
+
+    def make(original: Function) -> Function:
+        def dump_stacks(*args: object, **kwargs: object) -> object:
+            with patches:
+                timed_out()
+            with own_threads.absent():  # their stacks would only distract
+                return original(*args, **kwargs)
+
+        return dump_stacks
+
+    def apply(module: Any) -> None:
+        if hasattr(module, "dump_stacks"):
+            patches.wrap(module, "dump_stacks", make)
+
+    patches.when_imported("pytest_timeout", "timeouts", apply)
 
 
 def hook_ctrl_c(patches: Patches, interrupted: Callable[[], None]) -> None:
