@@ -37,20 +37,19 @@ class EventPublisher(Service):
         self._unsent: list[Event] = []
 
     async def on_start(self) -> None:
-        self._drain_unfinished = False
+        self._drain: asyncio.Task[object] | None = None
         self._publishing = self.spawn(self._publish(), name="event publisher")
 
     async def on_drain(self) -> None:
-        self._drain_unfinished = True
+        self._drain = asyncio.current_task()
         self._publishing.cancel()  # so that the sink never gets two batches at once
         await asyncio.wait([self._publishing])
         await self._push()
-        self._drain_unfinished = False
 
     async def on_stop(self) -> None:
         # Sends what came after the drain, or everything if a failure skipped it. A drain that was cancelled has
         # used up the stop's time, so its batch waits for a restart.
-        if not self._drain_unfinished:
+        if not (self._drain and self._drain.cancelling()):
             await self._push()
 
     async def _publish(self) -> None:
