@@ -29,13 +29,13 @@ class Trail:
         self.bound = 0  # the `maxsize` that the objects' owner declares
         self.link = 0  # if it stands for all further links of a chain: the number of labels in one link
 
-    def child(self, label: str) -> "Trail":
+    def child(self, label: str, thing: object = None) -> "Trail":
         """A chain such as `.next.next.next` is folded onto its second link, so that it has a size like a container."""
         if (child := self.children.get(label)) is None:
-            child = self.children[label] = self._fold(label) or Trail(self, label)
+            child = self.children[label] = self._fold(label, thing) or Trail(self, label)
         return child
 
-    def _fold(self, label: str) -> "Trail | None":
+    def _fold(self, label: str, thing: object) -> "Trail | None":
         ancestor: Trail | None = self
         while ancestor is not None and ancestor.label != label:
             ancestor = ancestor.parent
@@ -48,9 +48,12 @@ class Trail:
         labels = [*(each.label for each in line), label]
         for length in range(1, len(labels) // 3 + 1):
             link = labels[-length:]
-            if labels[-length - 1] == label and labels[-3 * length :] == link * 3 and set(link) != {ITEMS}:
-                line[-length].link = length
-                return line[-length]
+            if labels[-3 * length :] == link * 3 and set(link) != {ITEMS}:
+                second = line[-length]
+                # Layers of middleware, as in `.app.app.app`, are of different classes.
+                if second.is_items or any(type(each) is type(thing) for each in second.objects[:1]):
+                    second.link = length
+                    return second
         return None
 
     def lineage(self) -> list["Trail"]:

@@ -87,7 +87,7 @@ class Walk:
         return self.roots.get(name) or self.roots.setdefault(name, Trail(None, name))
 
     def finish(self) -> None:
-        """Follow what was put off: the entries of weak dictionaries, then the rest of each large container."""
+        """Follow what was put off: the entries of weak dictionaries, then the rest of large containers and chains."""
         self._limit = self._work + _MOST_LEFTOVERS
         while (self._weak or self._leftovers) and self._work < self._limit:
             if self._weak:
@@ -154,8 +154,12 @@ class Walk:
                 bound = hooks.declared_bound(named)
                 for label, value in named:
                     if id(type(value)) not in atoms and id(value) not in seen and self._is_worth_a_path(value):
-                        self._reach(child := trail.child(label), value)
+                        child = trail.child(label, value)
                         child.bound = bound
+                        if child.link and len(child.objects) >= _WIDE:
+                            self._leftovers.append((child, iter([value])))
+                        else:
+                            self._reach(child, value)
             if items is not None:
                 is_bounded = items.is_bounded or max(items.size, LEVELS_OFF_WITHIN) <= trail.bound
                 child = trail.child(BOUNDED_ITEMS if is_bounded else ITEMS)
