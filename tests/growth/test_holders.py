@@ -36,6 +36,10 @@ def shop(monkeypatch):
 HOLDERS = {
     "shop.kept": "kept = {'a': lost}",
     "shop.kept[…].<locals>.request": "kept = [(lambda request: lambda: request)(lost)]",
+    "shop.kept.app.app.app": """
+        def layer(app): return type("Layer", (types.SimpleNamespace,), {})(app=app)
+        kept = layer(layer(layer(lost)))
+    """,
     "shop.kept.__self__": "kept = types.MethodType(print, lost)",
     "shop.kept.args": "kept = functools.partial(print, lost)",
     "shop.kept.__defaults__": "def kept(request=lost): pass",

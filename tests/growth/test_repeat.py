@@ -97,7 +97,7 @@ APP = """
                 task.cancel()
 """
 FIXTURES = """
-    import app, library
+    import app, library, unittest
 
     @pytest.fixture
     async def site():
@@ -140,10 +140,18 @@ def test_it_names_each_holder_once(shop):
     async def test_connects(site): site.connect()
     async def test_offloads(site): site.offload()
     async def test_polls(sweep): app.start_polling()
+
+    class TestAsync(unittest.IsolatedAsyncioTestCase):
+        async def asyncSetUp(self): self.site = app.Site()
+        async def test_async_case(self): await self.site.record()
+
+    class TestSync(unittest.TestCase):
+        def setUp(self): self.site = app.Site()
+        def test_sync_case(self): self.site.listen()
     """
     )
     result = shop.run("--leakguard-repeat")
-    assert (result.status, "11 passed" in result.last_line) == (1, True)
+    assert (result.status, "13 passed" in result.last_line) == (1, True)
     assert holders(result) == {
         "app.listeners": "test_listens",
         "app.Request.role": "test_caches",
@@ -153,6 +161,8 @@ def test_it_names_each_holder_once(shop):
         "site.history": "test_records",
         "site.callbacks": "test_calls_back",
         "site.sockets": "test_connects",
+        "self.site.history": "test_async_case",
+        "self.site.callbacks": "test_sync_case",
         "threading._active": "test_offloads",
         "asyncio.get_running_loop()._scheduled": "test_polls",
     }

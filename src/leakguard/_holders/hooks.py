@@ -147,7 +147,7 @@ def declared_bound(named: Named) -> int:
     return max([value for label, value in named if type(value) is int and _BOUND.search(label)] or [0])
 
 
-def sizer(container: object) -> Callable[[], int] | None:
+def sizer(container: Any) -> Callable[[], int] | None:
     """A cheap way to read again how many items it has, if that can change."""
     for base in (dict, list, set, collections.deque):
         if is_a(container, base):

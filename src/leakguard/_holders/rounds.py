@@ -1,6 +1,7 @@
 """Decides how many rounds to run, and what grew with each of them."""
 
 import collections
+import contextlib
 import gc
 from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple, Protocol
@@ -61,7 +62,16 @@ class Rounds:
         self._scene, self._judgement, self._warmed_up = scene, judgement, warmed_up
         self._shared: dict[str, set[str]] = {}  # for each key, the others that hold the same new objects
 
+    @property
+    def is_whole(self) -> bool:
+        """False if a search was cut short."""
+        return self._scene.is_whole
+
     def schedule(self) -> Generator[float]:
+        with contextlib.closing(self._scene):
+            yield from self._search()
+
+    def _search(self) -> Generator[float]:
         yield from self._run(1)
         self._warmed_up()
         sizes = self._scene.measure()

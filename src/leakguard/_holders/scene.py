@@ -71,6 +71,9 @@ class Region:
     def earlier(self) -> Survey:
         return self._surveys[0]
 
+    def trails(self) -> Iterable[Trail]:
+        return self.latest.walk.trails() if self._surveys else ()
+
     def survey(self) -> Survey:
         roots = list(self.roots())
         if len(self._surveys) > 1:
@@ -174,8 +177,8 @@ class Scene:
         return next((region for region in self.regions if key in region.latest.trails), None)
 
     def close(self) -> None:
-        if self._suspects:  # what a library's container has gained may be what the next series adds to
-            self._modules.note(self.libraries.latest.walk.trails())
+        # What a library's container has gained may be what the next series adds to.
+        self._modules.note(self.libraries.trails())
         self.given.close()
         self.libraries.close()
         self._suspects.clear()

@@ -42,11 +42,10 @@ async def check_growth(action: Callable[[], object], *, allow: Iterable[str] = (
         raise TypeError(f"action must do its work when it is called or awaited, but {action!r} is a generator function")
     watch = watch_here(frozenset())
     judgement = _AnyGrowth(watch, action, values.patterns("allow", allow))
-    with contextlib.ExitStack() as cleanup:
-        modules = cleanup.enter_context(contextlib.closing(Modules(judgement.is_own, judgement.is_own)))
-        scene = cleanup.enter_context(contextlib.closing(Scene(modules, lambda: _roots_of(action))))
-        rounds = Rounds(scene, judgement, modules.index)
-        for seconds in cleanup.enter_context(contextlib.closing(rounds.schedule())):
+    modules = Modules(judgement.is_own, judgement.is_own)
+    rounds = Rounds(Scene(modules, lambda: _roots_of(action)), judgement, modules.index)
+    with contextlib.closing(modules), contextlib.closing(rounds.schedule()) as schedule:
+        for seconds in schedule:
             await _wait(seconds)
             await _call(action)
             await checkpoint()  # done callbacks run in the loop's next iteration
@@ -55,7 +54,7 @@ async def check_growth(action: Callable[[], object], *, allow: Iterable[str] = (
     if rounds.undecided:
         paths = ", ".join(growth.path for growth in rounds.undecided)
         _warn(f"it ran out of time after {rounds.count} rounds, and {paths} was still growing")
-    elif not scene.is_whole:
+    elif not rounds.is_whole:
         _warn("the heap is too large to search in full, so it may have missed growth inside a large container's items")
 
 

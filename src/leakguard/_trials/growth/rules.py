@@ -18,7 +18,7 @@ from leakguard._trials import Rerun
 _CALLBACK_DEPTH = 2  # further inside an item, a callback is more likely a part of some plain record
 
 
-class Rules:
+class WholeRules:
     """For whole rounds: whatever product code's modules hold, and what product code feeds to a library's."""
 
     def __init__(self, rerun: Rerun, scene: Scene, settled: frozenset[str]) -> None:
@@ -60,7 +60,7 @@ class Rules:
         return self.is_own(file) and not self._is_product(file)
 
 
-class BodyRules(Rules):
+class BodyRules(WholeRules):
     """Inside fixtures: only the tasks, threads, processes, resources and callbacks that product code started."""
 
     def __init__(self, rerun: Rerun, scene: Scene, settled: frozenset[str], leaked_at: frozenset[Frame]) -> None:
