@@ -230,6 +230,12 @@ def test_under_trio_it_says_that_it_did_not_watch(project):
     assert ("blocking steps under trio" in result.output, "no leaks" in result.last_line) == (True, False)
 
 
+def test_a_block_that_only_times_steps_refuses_trio():
+    trio = pytest.importorskip("trio")
+    with pytest.raises(RuntimeError, match="not watched: blocking steps under trio"), find():
+        trio.run(trio.sleep, 0)
+
+
 def test_finalisers_stay_on_the_programs_thread(project):
     project.tests("""
         class Store:

@@ -365,6 +365,12 @@ def line_of(leak):
         return file.readlines()[leak.created_by.line - 1].strip()
 
 
+@pytest.fixture
+def log(caplog):
+    gc.collect()  # earlier tests' lost tasks are logged now, and not during this one
+    return caplog
+
+
 async def crashed(error):
     task = asyncio.create_task(crash(error))
     await turn()
@@ -372,7 +378,7 @@ async def crashed(error):
 
 
 @pytest.mark.parametrize("loop", LOOPS)
-def test_a_crash_that_cancel_silences(loop, caplog):
+def test_a_crash_that_cancel_silences(loop, log):
     kept = []
 
     async def main():
@@ -395,7 +401,7 @@ def test_a_crash_that_cancel_silences(loop, caplog):
     assert errors == ["IndexError: kept", "KeyError: 'dropped'", "OSError: gathered"]
     kept.clear()
     gc.collect()
-    assert caplog.records == []
+    assert log.records == []
 
 
 def test_a_library_may_silence_its_own(tmp_path):
@@ -412,7 +418,7 @@ def test_a_library_may_silence_its_own(tmp_path):
 
 
 @pytest.mark.parametrize("loop", LOOPS)
-def test_a_later_failure_in_a_gather(loop, caplog):
+def test_a_later_failure_in_a_gather(loop, log):
     async def main():
         with pytest.raises(KeyError):
             await asyncio.gather(crash(KeyError()), crash(IndexError()), other_crash())
@@ -425,7 +431,7 @@ def test_a_later_failure_in_a_gather(loop, caplog):
 
     errors = sorted(leak.error for leak in found_by(runner(loop), main))
     gc.collect()
-    assert (errors, caplog.records) == (["IndexError", "LookupError", "OSError: other"], [])
+    assert (errors, log.records) == (["IndexError", "LookupError", "OSError: other"], [])
 
 
 @pytest.mark.parametrize("loop", LOOPS)

@@ -157,7 +157,7 @@ def test_what_is_not_the_codes_fault(project):
 
         async def test_given_to_mocks():
             mock.Mock()(save(), key=[save()])
-            mock.create_autospec(logged)(save()).close()
+            await mock.create_autospec(logged)(save())
             mock.Mock(return_value=save())
             mock.Mock().return_value = save()
 

@@ -72,7 +72,8 @@ class Blocking(Kind):
 
     def _note_trio(self) -> None:
         for watch in self.session.wanting(self.name):
-            watch.unwatched.add("blocking steps under trio")
+            is_useless = watch.kinds == {self.name} and not watch.whole_run  # such a block could never fail
+            (watch.blind if is_useless else watch.unwatched).add("blocking steps under trio")
 
     def _took_long(self, step: LongStep) -> None:
         origins, task = self.session.origins, hooks.task_of(step.callback)

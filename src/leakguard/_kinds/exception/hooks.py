@@ -200,15 +200,21 @@ def _awaits_and_discards(code: CodeType, offset: int) -> bool:
 def hook_jobs(patches: Patches, wrapped: Callable[[Any], None], failed: Callable[[Failure], None]) -> None:
     """For the futures that `run_in_executor` and `wrap_future` make."""
 
-    def chained(result: None, args: tuple[Any, ...], kwargs: object) -> None:
-        if names.is_a(args[0], concurrent.futures.Future):
-            wrapped(args[1])
+    def make(original: Function) -> Function:
+        def chain_future(source: object, destination: object) -> object:
+            __tracebackhide__ = True
+            if patches.active and names.is_a(source, concurrent.futures.Future):
+                with patches:
+                    wrapped(destination)  # first, since a job that has ended may be copied at once
+            return original(source, destination)
+
+        return chain_future
 
     def copied(result: None, args: tuple[Any, ...], kwargs: object) -> None:
         if failure := unretrieved(args[1]):
             failed(failure)
 
-    patches.after(asyncio.futures, "_chain_future", chained)
+    patches.wrap(asyncio.futures, "_chain_future", make)
     patches.after(asyncio.futures, "_copy_future_state", copied)
 
 
@@ -230,6 +236,8 @@ def hook_concurrent_reads(patches: Patches, read: Callable[[Any], None]) -> None
 
     for name in ("result", "exception"):
         patches.wrap(concurrent.futures.Future, name, make)
+    if hasattr(concurrent.futures.Future, "_get_snapshot"):  # `wrap_future` reads through it from Python 3.15
+        patches.wrap(concurrent.futures.Future, "_get_snapshot", make)
 
 
 def hook_handler(patches: Patches, cls: type, listener: Listener) -> None:
