@@ -44,7 +44,7 @@ class Result(NamedTuple):
     """What one trial showed."""
 
     leaks: tuple[Leak, ...] = ()  # the runner fills in the kind, the blame and `replay`
-    untried: str | None = None  # why it showed nothing, as a clause: "it failed when it was run again"
+    untried: str | None = None  # why it showed nothing, to follow "2 tests not tried: "
     spoiled: bool = False  # it has left something that could disturb the next trial, so the process is replaced
     notes: Any = None  # for the twist's `conduct`
     sources: Mapping[str, str] = MappingProxyType({})  # the trial process fills these in

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -121,7 +122,8 @@ class TrialProcess:
             lines = ["it took too long"]
         self.close()
         if log is not None:
-            raise CannotStart(lines[-1].strip("=! ")[:200] if lines else "it exited")
+            errors = [line for line in lines if re.search(r"(Error|Exception|ERROR)\w*:", line)]
+            raise CannotStart((errors or lines or ["it exited"])[-1].removeprefix("E ").strip("=! ")[:200])
 
     def _send(self, request: Request | None) -> None:
         with contextlib.suppress(OSError):  # it has died, which the next read shows

@@ -13,10 +13,10 @@ from leakguard._trials import PassedTest, Result, twist_of
 from leakguard._trials.messages import Request
 from leakguard._trials.process import CannotStart, Launch, TrialProcess
 
-FAILED = "it failed when it was run again"
-_TIMED_OUT = "it took too long when it was run again"
-_CRASHED = "its process died when it was run again"
-_FLAKY = "what a trial found did not show a second time"
+FAILED = "failed when run again"
+_TIMED_OUT = "took too long when run again"
+_CRASHED = "the process died when run again"
+_FLAKY = "flaky, since what a trial found did not show a second time"
 
 
 @dataclass

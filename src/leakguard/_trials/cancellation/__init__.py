@@ -20,8 +20,8 @@ from leakguard._trials.runner import FAILED, TrialRunner
 
 KINDS = frozenset([*BASIC_KINDS, "resource", "lock"])
 _SLOW = 2.0
-_UNREACHED = "it did not reach the same await when it was run alone"
-_UNJUDGED = "its loop stopped before the cancellation had taken effect"
+_UNREACHED = "did not reach the same await when run alone"
+_UNJUDGED = "the loop stopped before the cancellation had taken effect"
 
 install = tracing.install
 
@@ -46,7 +46,7 @@ def conduct(runner: TrialRunner) -> None:
             _try(runner, test, plan, is_repeated)
     if runner.replay is not None and not runner.log.counts[runner.kind]:
         for test in runner.tests:
-            runner.skip(test, "the trial to replay is not among its trials; has the code changed?")
+            runner.skip(test, "the trial to replay was not found; has the code changed?")
 
 
 def _survey(runner: TrialRunner, is_repeated: bool) -> list[tuple[PassedTest, list[Target]]]:
@@ -55,7 +55,7 @@ def _survey(runner: TrialRunner, is_repeated: bool) -> list[tuple[PassedTest, li
     covered: set[Await] = set()
     for test in runner.tests:
         if test.used_trio:
-            runner.skip(test, "it runs on trio, and cancellation trials need asyncio")
+            runner.skip(test, "run under trio, and cancellation trials need asyncio")
     # A slow test gets only the awaits that no quicker one reaches, since each costs it up to three more runs.
     tests = sorted((test for test in runner.tests if test.used_asyncio), key=lambda test: max(test.seconds, _SLOW))
     for number, test in enumerate(tests, 1):
@@ -97,7 +97,8 @@ def _try(runner: TrialRunner, test: PassedTest, plan: Plan, is_repeated: bool) -
     if plan.could_undo:
         for failed in runner.run(test, _Rehearsing(is_repeated, [plan.target], fails=True)).notes or ():
             plan = plan._replace(duties={**failed.duties, **plan.duties})
-    moments: list[Moment] = ["waiting", "arrived"] if plan.arrives else ["waiting"]
+    is_worth_waiting = plan.arrives and bool(plan.duties or plan.seconds < _SLOW)
+    moments: list[Moment] = ["waiting", "arrived"] if is_worth_waiting else ["waiting"]
     for moment in moments:
         name = f"{_name_of(plan.target.place)}:{'repeated' if is_repeated else 'once'}:{moment}"
         if runner.replay in (None, "", name):

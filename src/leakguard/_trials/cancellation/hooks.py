@@ -75,9 +75,11 @@ def _closed_over(function: Any, name: str) -> Any:
     return dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))[name].cell_contents
 
 
-def is_shielded(task: Any) -> bool:
-    """Whether `asyncio.shield` has been put around it."""
-    return any(_name(callback).startswith("shield.<locals>.") for callback in _callbacks(task))
+def is_shielded(future: Any) -> bool:
+    """Whether `asyncio.shield`, or a library's copy of it, is around it or around a `gather` of it."""
+    if any("shield.<locals>." in _name(callback) for callback in _callbacks(future)):
+        return True
+    return any(is_shielded(outer) for outer, _ in _woken_by(future))
 
 
 def is_in_shielded_scope(task: Any) -> bool:

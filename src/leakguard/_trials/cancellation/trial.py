@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
+from leakguard._cpython import loops, timers
 from leakguard._cpython.places import Place
 from leakguard._cpython.real import Real
 from leakguard._model import DEFAULT_GRACE, Leak
@@ -172,11 +173,21 @@ class Trial(Probe):
                 self._left = list(self._leftovers())
                 self._drop_variables()
             suspects = [each for each in self._left if key_of(self._leak_of(*each)) not in self._spec.reported]
-            yield from self._until(lambda: not any(self._is_left(*each) for each in suspects), self._patience)
+            for _ in self._until(lambda: not any(self._is_left(*each) for each in suspects), self._patience):
+                yield
+                if self._is_still(loop):
+                    break
             self._conclude(top)
         yield from self._until(lambda: self.rerun.phase != phase, _TEST_ENDS_IN)
         if self.rerun.phase == phase:
             self._end_test(loop)
+
+    def _is_still(self, loop: Any) -> bool:
+        """Whether nothing can happen in time that would give a leftover back."""
+        if threading.active_count() > 1 or any(taking.name[0] == "process" for _, taking, _ in self._left):
+            return False
+        is_idle = loops.is_busy(loop) is False and loops.waits_only_for_timers(loop)
+        return is_idle and timers.next_in(loop) > self._patience
 
     def _has_unwound(self) -> bool:
         return all(each.call.is_over for each in self._unwindings.values())
@@ -274,7 +285,11 @@ class Trial(Probe):
         for task in all_tasks(loop):
             origin = self.rerun.session.origins.tasks.of(task)
             is_tests = origin is not None and origin.root and origin.serial > self.rerun.since
-            if is_tests and not task.cancelling() and not waits.is_cleaning_up(waits.frames_of(task)):
+            if (
+                is_tests
+                and not task.cancelling()
+                and not waits.is_cleaning_up(waits.frames_of(task), self.rerun.is_product)
+            ):
                 task.cancel()
 
 

@@ -1,6 +1,6 @@
 """A task's wait: who is waiting with it, and whether a real timeout could cancel it there."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -55,20 +55,18 @@ def wait_of(task: Any, seen: list[FrameType], is_product: Callable[[str], bool])
         [frame for frames in products[:count] for frame in frames],
         products[0],
         is_shielded,
-        any(map(is_cleaning_up, chains[:count])),
+        any(is_cleaning_up(chain, is_product) for chain in chains[:count]),
     )
 
 
-def is_cleaning_up(frames: list[FrameType]) -> bool:
+def is_cleaning_up(frames: list[FrameType], is_product: Callable[[str], bool]) -> bool:
     """At the end of a task group's block the children are still at work, so that is no cleanup."""
-    return any(place.is_cleanup for place in _users_awaits(frames))
-
-
-def _users_awaits(frames: list[FrameType]) -> Iterator[Await]:
     is_joining = False
     for frame in frames:
-        if role_of(frame) != USER and not frame.f_globals.get("__name__", "").startswith("leakguard.service"):
-            is_joining = is_joining or frame.f_code.co_qualname == "TaskGroup.__aexit__"
-        else:
-            yield Await.of(frame)._replace(is_exit=False) if is_joining else Await.of(frame)
+        if role_of(frame) == USER or is_product(frame.f_code.co_filename):
+            if (Await.of(frame)._replace(is_exit=False) if is_joining else Await.of(frame)).is_cleanup:
+                return True
             is_joining = False
+        elif frame.f_code.co_qualname == "TaskGroup.__aexit__":
+            is_joining = True
+    return False

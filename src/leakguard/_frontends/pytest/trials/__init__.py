@@ -118,7 +118,7 @@ class TrialsPlugin:
             if test in self._troubled or (facts := self._facts.get(test)) is None:
                 continue
             if not facts["wanted"]:
-                log.skip("its marker leaves it out", test)
+                log.skip("left out by the marker", test)
             elif os.name != "posix":
                 log.skip("trials need a POSIX system", test)
             else:
@@ -130,6 +130,9 @@ class TrialsPlugin:
         arguments = [os.fspath(each) for each in self._config.invocation_params.args]
         if hasattr(self._config.option, "no_cov"):  # pytest-cov starts before any hook could stop it
             arguments.insert(0, "--no-cov")
+        # The trial process imports its own modules before pytest starts, which is nothing to warn of.
+        end = arguments.index("--") if "--" in arguments else len(arguments)
+        arguments.insert(end, "-Wignore::pytest.PytestAssertRewriteWarning")
         ours = [json.dumps(self._path), kind, str(channel), str(folder), sys.argv[0]]
         return [sys.executable, *interpreter_flags(), "-c", _BOOTSTRAP, *ours, *arguments]
 

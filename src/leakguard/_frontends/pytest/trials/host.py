@@ -91,7 +91,7 @@ class _Host:
 
     def _perform(self, rerun: PytestRerun, request: Request) -> Result:
         if not rerun.choose(request):
-            return Result(untried="it had another id when it was collected again")
+            return Result(untried="had another id when collected again")
         try:
             return self._twist.perform(rerun, request.spec)
         except Exception:
