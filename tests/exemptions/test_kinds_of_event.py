@@ -51,7 +51,7 @@ def test_a_baseline_excuses_no_new_offender_with_the_same_function(project):
     assert project.run(*KINDS).marked("error") == sorted(f"test_{kind}" for kind in NEW)
 
     write_suite(project, {"unawaited": OLD["unawaited"]})
-    assert project.run("--leakguard-prune").statuses == ["unjudged"] * 3
+    assert project.run("--leakguard-prune", "--leakguard-kinds=task,thread,process").statuses == ["unjudged"] * 3
     assert project.run(*KINDS, "--leakguard-prune").status == 0
     assert [entry["kind"] for entry in entries(project)] == ["unawaited"]
 

@@ -16,6 +16,8 @@ from leakguard._report import terminal
 TODAY = datetime.date(2027, 1, 1)
 MONITOR = Leak(kind="thread", function="tqdm._monitor.TMonitor.run")
 MOST = 4
+# A thread whose stop is registered with atexit is no leak in the first place, so it would never reach the list.
+NO_ATEXIT = "import atexit; atexit.register = lambda function, *arguments, **options: function\n"
 
 # By library: an ordinary setup that sends nothing, and a word from each thread that it must leave.
 SETUPS = {
@@ -24,6 +26,17 @@ SETUPS = {
     "pycares": ("import pycares; pycares.Channel(servers=['127.0.0.1']).close()", ["_run_safe_shutdown_loop"]),
     "asgiref": ("from asgiref.sync import sync_to_async; asyncio.run(sync_to_async(int)())", ["thread._worker"]),
     "fsspec": ("import fsspec.asyn; fsspec.asyn.get_loop()", ["run_forever"]),
+    "grpc": (
+        """
+async def serve():
+    import grpc.aio
+    kept.append(server := grpc.aio.server())
+    server.add_insecure_port("127.0.0.1:0")
+    await server.start(), await server.stop(0)
+asyncio.run(serve())
+""",
+        ["_poll_wrapper"],
+    ),
     "zmq": (
         """
 import zmq
@@ -63,6 +76,7 @@ def is_installed(name):
 
 def test_the_real_libraries_threads_are_exempt(project):
     setups = [SETUPS[name] for name in SETUPS if is_installed(name)]
+    project.write("conftest.py", NO_ATEXIT)
     project.tests(f"@pytest.mark.parametrize('code', {[code for code, _ in setups]!r})\ndef test_it(code): exec(code)")
     result = project.run("--leakguard-strict", "--leakguard-baseline")
     assert (result.status, (project.root / "exemptions.toml").exists()) == (0, False)
@@ -120,7 +134,7 @@ def test_blocks_use_it_even_where_files_cannot_be_read(project):
 
 
 def test_programs_use_it(project):
-    project.write("app.py", SETUPS["tqdm"][0])
+    project.write("app.py", NO_ATEXIT + SETUPS["tqdm"][0])
     result = project.cli("run", "--grace=0", "app.py")
     assert (result.status, "1 exempt as libraries' own" in result.output) == (0, True)
 

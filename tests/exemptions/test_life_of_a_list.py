@@ -124,7 +124,7 @@ def test_a_baseline_is_neither_broad_nor_flaky(project):
             make_pool().submit(int).result()
             kept.extend(asyncio.create_task(ping(delay)) for delay in (0.01, 99))
     """)
-    project.run("--leakguard-baseline")
+    project.run("--leakguard-baseline", "--leakguard-grace=0.5")
     pool, ping = entries(project)
     assert (pool["created_by"], pool["max"]) == ("test_it.make_pool", 1)
     assert "max" not in ping
@@ -147,7 +147,7 @@ def test_the_entry_that_the_report_offers_can_be_pasted(project):
             Pump().start()
             kept.append(asyncio.create_task(Pump.drain(Pump().start())))
     """)
-    lines = [line for line in project.run().output.splitlines() if line.startswith("    ") and line[4] != " "]
+    lines = [line for line in project.run("-v").output.splitlines() if line.startswith("    ") and line[4] != " "]
     project.write("exemptions.toml", "\n".join(lines))
     result = project.run("--leakguard-strict")
     assert (result.status, result.statuses, len(result.leaks)) == (0, ["live"], 3)
