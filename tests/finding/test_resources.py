@@ -148,6 +148,17 @@ def test_a_server_counts_for_what_it_accepted_until_it_is_closed(project):
     assert result.leaks[2]["origin"] == result.leaks[0]["origin"]
 
 
+def test_both_ends_of_a_unix_connection_are_one_leak(project):
+    project.tests("""
+        async def test_it():
+            accepted = asyncio.Queue()
+            server = await asyncio.start_unix_server(lambda reader, writer: accepted.put_nowait(writer), "socket")
+            kept.extend([await asyncio.open_unix_connection("socket"), await accepted.get()])
+            server.close()
+    """)
+    assert [leak["origin"]["line"] for leak in project.run("--leakguard-grace=0").leaks] == [8]
+
+
 def test_runners_loops_and_a_loop_in_a_thread_are_no_resources(project):
     project.tests("""
         import anyio.from_thread, unittest, warnings

@@ -1,5 +1,6 @@
 """Event loops, and the transports and servers that they open."""
 
+import collections
 import weakref
 from collections.abc import Iterable
 from types import FrameType
@@ -87,8 +88,8 @@ class LoopResources:
             protocol = transports.protocol_name(thing)
             fix = next((fix for start, fix in _FIXES.items() if protocol.startswith(start)), None)
             resource = Transport(thing, fix, transports.is_open)
-            resource.local = transports.address(thing, "sockname")
-            resource.name = transports.address(thing, "peername") or resource.local
+            resource.local, resource.peer = transports.address(thing, "sockname"), transports.address(thing, "peername")
+            resource.name = resource.peer or resource.local
         resource.own_loop = weakref.ref(loop)
         if not classes.is_compiled(type(thing)):
             self._registry.watch_collection(type(thing))
@@ -116,12 +117,16 @@ class LoopResources:
         ]
         if not unseen:
             return
-        other_ends = {each.local: each for each in registry.everything() if type(each) is Transport and each.local}
+        other_ends = collections.defaultdict(list)
+        for each in registry.everything():
+            if type(each) is Transport and each.peer is not None and not any(each.held()):
+                other_ends[each.local, each.peer].append(each)
         for loop, thing, server in unseen:
             resource = self._resource(loop, thing)
             resource.origin = origin = Origin.without_site(resource, server.origin.owners)
             origin.lines, origin.heritage = server.origin.lines, server.origin.heritage
             resource.opener = self._session.origins.tasks.of(transports.handler_of(thing))
-            if resource.name in other_ends:
-                other_ends[resource.name].hold(resource)  # the two ends of one connection are one leak
+            # The two ends of one connection are one leak. A Unix client has no address, so any at that path will do.
+            if type(resource) is Transport and (ends := other_ends.get((resource.peer, resource.local))):
+                ends.pop().hold(resource)
             registry.add(thing, resource)

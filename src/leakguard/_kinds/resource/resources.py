@@ -128,7 +128,8 @@ class Queried(Resource):
 
 
 class Transport(Queried):
-    local: str | None = None  # its own address
+    local: str | None = None  # the addresses of its two ends
+    peer: str | None = None
 
 
 class Client(Queried):
