@@ -8,6 +8,7 @@ import warnings
 import weakref
 from unittest import mock
 
+import anyio
 import pytest
 
 import leakguard
@@ -161,6 +162,23 @@ def test_what_is_not_the_codes_fault(project):
             mock.Mock(return_value=save())
             mock.Mock().return_value = save()
 
+        async def test_given_to_stubs(monkeypatch):
+            async def time_out(job, timeout):
+                raise TimeoutError
+
+            monkeypatch.setattr("asyncio.create_task", lambda job: None)
+            asyncio.create_task(save())
+            with mock.patch.object(asyncio, "wait_for", time_out), pytest.raises(TimeoutError):
+                await asyncio.wait_for(
+                    save(),
+                    1,
+                )
+
+        async def test_beside_a_stub(monkeypatch):
+            monkeypatch.setattr(asyncio, "create_task", lambda job: None)
+            asyncio.create_task(None)
+            bool(save())
+
         async def test_mocks_without_a_spec():
             mock.AsyncMock().release()
             store = mock.Mock(spec=Store)
@@ -212,6 +230,7 @@ def test_what_is_not_the_codes_fault(project):
     result = project.run()
     assert result.marked("failure") == []
     assert sorted((leak["test"].partition("::test_")[2], leak["kind"]) for leak in result.leaks) == [
+        ("beside_a_stub", "unawaited"),
         ("collected", "task"),
         ("crashed", "exception"),
         ("leaked", "task"),
@@ -225,6 +244,8 @@ def test_what_is_not_the_codes_fault(project):
 def test_an_async_function_that_is_used_as_a_plain_one(loop):
     async def main():
         await asyncio.to_thread(save)
+        await anyio.to_thread.run_sync(save)
+        await anyio.to_thread.run_sync(int)  # its worker has let go of the last result
         asyncio.get_running_loop().call_soon(save)
         await asyncio.sleep(0)
         (thread := threading.Thread(target=save)).start()
@@ -235,6 +256,7 @@ def test_an_async_function_that_is_used_as_a_plain_one(loop):
     assert sorted(map(line_of, leaks)) == [
         "(thread := threading.Thread(target=save)).start()",
         "asyncio.get_running_loop().call_soon(save)",
+        "await anyio.to_thread.run_sync(save)",
         "await asyncio.to_thread(save)",
     ]
 

@@ -16,7 +16,7 @@ from leakguard._core import findings
 from leakguard._core.kind import Details, Kind
 from leakguard._core.ledger import Origin, Owner, Owners, Watch
 from leakguard._core.session import Session
-from leakguard._cpython import names
+from leakguard._cpython import names, stacks
 from leakguard._cpython.places import USER, Place, role_of
 from leakguard._cpython.real import get_ident, getframe, running_loop
 from leakguard._cpython.tasks import current_task
@@ -47,6 +47,7 @@ class Unawaited(Kind):
         self._is_on = False
         self._notes: dict[int, _Note] = {}  # by id: weak references are cleared before a coroutine is finalised
         self._tests: dict[tuple[str, str | None], Owner | None] = {}  # by file and function; None if that ran again
+        self._stubbed: set[str] = set()  # the names that tests have replaced with functions of their own
         self._tracked: int | None = None  # the thread in which we turned tracking on
         self._collecting: int | None = None  # the thread that is collecting garbage
         self._collected: list[hooks.Report] = []
@@ -59,7 +60,9 @@ class Unawaited(Kind):
         self._registrations = Registrations.shared(self.session)
         hooks.hook_drops(patches, self._dropped)
         hooks.hook_mocks(patches, self._excuse, self._made_by_mock)
+        hooks.hook_stubs(patches, self._stubbed.add)
         hooks.hook_job_results(patches, self._made_by_job)
+        hooks.hook_anyio_results(patches, self._made_for_task)
         hooks.hook_early_cancels(patches, self._excuse)
         self.session.loops.each_class(lambda cls: hooks.hook_logged_tasks(patches, cls, self._task_logged))
         self.session.loops.each_class(lambda cls: hooks.track_in_loops(patches, cls, lambda: self._is_on))
@@ -120,17 +123,21 @@ class Unawaited(Kind):
             self._has_collected_a_task = True
 
     def _made_by_mock(self, coroutine: Any) -> None:
-        """Its `cr_origin` names only a line of `unittest.mock`."""
-        self._note(coroutine, self._lines_from(getframe(1)))
+        """Its `cr_origin` names only a line of `unittest.mock`. `create_autospec` adds a frame that has no file."""
+        lines = tuple(place for place in self._lines_from(getframe(1)) if place.code.co_filename != "<string>")
+        self._note(coroutine, self.session.origins.answering(), lines)
 
     def _made_by_job(self, coroutine: Any) -> None:
         """Its thread notes no `cr_origin`, and the line to change is the one that submitted the job."""
         if (job := self.session.origins.of_this_thread()) is not None:
-            self._note(coroutine, job.lines)
+            self._note(coroutine, self.session.origins.answering(), job.lines)
 
-    def _note(self, coroutine: Any, lines: tuple[Place, ...]) -> None:
+    def _made_for_task(self, coroutine: Any, task: Any) -> None:
+        frames = [frame for frame in stacks.of_coroutine(task.get_coro()) if role_of(frame) == USER]
+        self._note(coroutine, self.session.origins.answering(task), tuple(map(Place.of, reversed(frames))))
+
+    def _note(self, coroutine: Any, owners: Owners, lines: tuple[Place, ...]) -> None:
         if self._is_on:
-            owners = self.session.origins.answering()
             self._notes[id(coroutine)] = _Note(coroutine.cr_origin, coroutine.cr_code, owners, lines)
 
     # Drops.
@@ -163,6 +170,8 @@ class Unawaited(Kind):
         made_at, note = coroutine.cr_origin, self._notes.pop(id(coroutine), None)
         if note is not None and note.made_at is made_at and note.code is coroutine.cr_code:
             return note.owners, note.lines
+        if made_at and self._stubbed and not self._stubbed.isdisjoint(makers.receivers(*made_at[0])):
+            return (), ()
         is_collected = self._collecting == get_ident()
         if not is_collected and frame is not None and role_of(frame) == USER and hooks.is_discarding(frame):
             return self.session.origins.answering(), self._lines_from(frame)

@@ -8,8 +8,9 @@ import opcode
 import sys
 import traceback
 import warnings
+from asyncio import all_tasks  # bound now, since tests mock the package's names
 from collections.abc import Callable, Iterable, Iterator
-from types import CellType, CoroutineType, FrameType
+from types import CellType, CoroutineType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from leakguard._cpython import futures, names
@@ -18,12 +19,13 @@ from leakguard._cpython.patches import Function, Patches
 from leakguard._cpython.peek import peek
 from leakguard._cpython.places import variables
 from leakguard._cpython.real import getframe
-from leakguard._cpython.tasks import is_task
+from leakguard._cpython.tasks import is_task, waiter_of
 
 Report = Callable[[], None]
 _DEPTH = 1  # of `cr_origin`. Each further frame would slow the making of every coroutine.
 _POP_TOP = opcode.opmap["POP_TOP"]
 _MOCK_MODULES = ("unittest.mock", "mock.mock")
+_STUBS = (FunctionType, MethodType)
 # By id, since hashing a class can run its metaclass's code.
 _COLLECTIONS = frozenset(map(id, (tuple, list, set, frozenset, dict)))
 _HOLDERS = _COLLECTIONS | {*map(id, (CoroutineType, CellType, FrameType, functools.partial))}
@@ -97,6 +99,25 @@ def hook_mocks(patches: Patches, given: Callable[[Iterable[object]], None], made
         patches.when_imported(module, "mocks", apply)
 
 
+def hook_stubs(patches: Patches, replaced: Callable[[str], None]) -> None:
+    """Call `replaced` with the name of each attribute that `monkeypatch` or `mock.patch` sets to a plain function."""
+
+    def monkeypatched(result: None, args: tuple[Any, ...], kwargs: dict[str, object]) -> None:
+        name, value = [*args, *(kwargs[key] for key in ("target", "name", "value") if key in kwargs)][:4][-2:]
+        if type(name) is str and type(value) in _STUBS:
+            replaced(name.rpartition(".")[2])
+
+    def entered(patcher: Any) -> None:
+        if type(patcher.new) in _STUBS:
+            replaced(patcher.attribute)
+
+    patches.when_imported(
+        "_pytest.monkeypatch", "stubs", lambda module: patches.after(module.MonkeyPatch, "setattr", monkeypatched)
+    )
+    for module in _MOCK_MODULES:
+        patches.when_imported(module, "stubs", lambda mock: patches.before(mock._patch, "__enter__", entered))
+
+
 def is_from_mock_without_spec(coroutine: Any) -> bool:
     """Every method of such a mock is asynchronous, whatever the real one is."""
     if coroutine.cr_code.co_qualname != "AsyncMockMixin._execute_mock_call":
@@ -125,6 +146,22 @@ def hook_job_results(patches: Patches, made: Callable[[Any], None]) -> None:
         return set_result
 
     patches.wrap(concurrent.futures.Future, "set_result", make)
+
+
+def hook_anyio_results(patches: Patches, made: Callable[[Any, Any], None]) -> None:
+    """Call `made` with each coroutine that a job of `anyio.to_thread` returns, and the task that waits for it."""
+
+    def reported(result: None, args: tuple[Any, ...], kwargs: object) -> None:
+        if type(args[2]) is CoroutineType:
+            for task in all_tasks(args[1].get_loop()):
+                if waiter_of(task) is args[1]:
+                    made(args[2], task)
+
+    def apply(backend: Any) -> None:
+        if hasattr(backend.WorkerThread, "_report_result"):  # without it, only the line is lost
+            patches.after(backend.WorkerThread, "_report_result", reported)
+
+    patches.when_imported("anyio._backends._asyncio", "anyio's jobs", apply)
 
 
 def hook_early_cancels(patches: Patches, cancelled: Callable[[Iterable[object]], None]) -> None:
