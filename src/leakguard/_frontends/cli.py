@@ -147,9 +147,7 @@ def _judge(launcher: launch.Launcher, options: argparse.Namespace) -> int:
     _print_text(verdict, options, root, stream)
     if report:
         outputs.write_json(report, verdict)
-    status = 4 if program.record.blind else program.status or int(verdict.failed)
-    program.abandoned.exit_status = lambda: status
-    return status
+    return BAD_INPUT if program.record.blind else program.status or int(verdict.failed)
 
 
 def _start_monitor(options: argparse.Namespace) -> None:

@@ -38,7 +38,7 @@ class Program:
                 watch.unwatched.add("what runs inside the program's worker processes")
             if watch.interrupted:
                 self.status = self.status or _INTERRUPTED
-            self.abandoned = Abandoned(session, nobody.since)
+            Abandoned(session, nobody.since)
         finally:
             close_watch(watch)
         self.record: Record = records.record_of(watch)
