@@ -54,9 +54,10 @@ class Population:
         things = ((reader.kind, origin, origin()) for reader in readers for origin in self._unnoted[reader])
         return {kind.loop_of(origin, thing) for kind, origin, thing in things if thing is not None}
 
-    def has(self, thing: object) -> bool:
-        """Whether it is a task, thread or resource that a site counts."""
-        return any(reader.has(thing) for reader in self._readers.values())
+    def recogniser(self) -> Callable[[object], bool]:
+        """A function that says whether an object, which exists already, is a task, thread or resource."""
+        each_kinds = [reader.recogniser() for reader in self._readers.values()]
+        return lambda thing: any(recognises(thing) for recognises in each_kinds)
 
     def cohort_of(self, origin: Origin) -> int:
         if origin.serial < self._since:

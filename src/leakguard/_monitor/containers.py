@@ -71,8 +71,9 @@ class _Container:
 
 
 class Containers:
-    def __init__(self, own: OwnCode, window: int) -> None:
-        self._own, self._window = own, window
+    def __init__(self, own: OwnCode, window: int, recogniser: Callable[[], Callable[[object], bool]]) -> None:
+        """`recogniser` tells tasks, threads and resources. A container of those is left to their own sites."""
+        self._own, self._window, self._recogniser = own, window, recogniser
         self._sizes: dict[str, tuple[int, int]] = {}  # the items on each path, and the containers that they are in
         self._tracked: dict[str, _Container] = {}
         self._memory: collections.deque[int] = collections.deque(maxlen=window + 1)
@@ -87,10 +88,8 @@ class Containers:
         memory: int,
         inbound: Cohorts,
         coroutines: Callable[[], Iterable[object]],
-        is_instance: Callable[[object], bool],
         pause: Callable[[], None],
     ) -> None:
-        """`is_instance` says whether an object is a task, thread or resource, which has a site of its own."""
         self._memory.append(memory)
         if number < self._next_walk or Real.clock() < self._not_before:
             self._judge_growth(number, inbound)
@@ -102,7 +101,7 @@ class Containers:
             trails = walk.counted()
             self._resize(number, trails, is_whole=walk.is_whole)
             self._judge_growth(number, inbound)
-            self._give_verdicts(number, trails, product, is_instance)
+            self._give_verdicts(number, trails, product)
         cost = time.thread_time() - began
         self._next_walk, self._memory_at_walk = number + fifth_of(self._window), memory
         self._not_before = Real.clock() + cost / _SHARE if cost > _FREE_WALK else 0
@@ -127,9 +126,7 @@ class Containers:
             cohorts = container.cohorts
             container.growth.add(number, cohorts, lambda: less_connections(cohorts, inbound, self._window))  # noqa: B023
 
-    def _give_verdicts(
-        self, number: int, trails: dict[str, Trail], product: frozenset[str], is_instance: Callable[[object], bool]
-    ) -> None:
+    def _give_verdicts(self, number: int, trails: dict[str, Trail], product: frozenset[str]) -> None:
         leading = {*causes(key for key, each in self._tracked.items() if each.growth.is_growing)}
         for key, container in [*self._tracked.items()]:
             if key not in leading:
@@ -139,12 +136,13 @@ class Containers:
             elif container.has_levelled_off(number, _newest_items(trail), self._window):
                 del self._tracked[key]
             elif container.path is None and _is_products(trail, product):
-                container.path = trail.holder.spell() if self._is_leak(container, trail, is_instance) else None
+                container.path = trail.holder.spell() if self._is_leak(container, trail) else None
 
-    def _is_leak(self, container: _Container, trail: Trail, is_instance: Callable[[object], bool]) -> bool:
+    def _is_leak(self, container: _Container, trail: Trail) -> bool:
         if self._memory[-1] <= self._memory[0] or self._memory[-1] - container.memory_before < _LEAST_MEMORY:
             return False
         gain, items = container.gain, _newest_items(trail)
+        is_instance = self._recogniser()
         near = [*_near(items, is_instance)]
         # A mapping gives two objects for each item. Far more instances than items means that they reach a registry.
         if len(items) / 4 <= sum(map(is_instance, near)) <= 3 * len(items) and items:

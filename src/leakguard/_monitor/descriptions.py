@@ -49,7 +49,6 @@ class Describer:
                 site.is_exempt = self._is_exempt(leak, 0)
 
     def site(self, site: TrackedSite, *, in_full: bool) -> Site:
-        in_full = in_full or site.verdict is not None or site.parent is not None
         origin, details = self._example(site, by_line=in_full)
         leak, alive = self._as_leak(site, origin, details), site.alive
         is_older = any(crowd.is_older and crowd.alive for crowd in site.crowds)

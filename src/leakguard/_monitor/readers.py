@@ -53,8 +53,9 @@ class KindReader:
             if origin.owners is not None and self.kind.table.of(thing) is None:
                 yield origin
 
-    def has(self, thing: object) -> bool:
-        return self.kind.table.of(thing) is not None
+    def recogniser(self) -> Callable[[object], bool]:
+        """A function that says whether an object, which exists already, is one of this kind's things."""
+        return lambda thing: self.kind.table.of(thing) is not None
 
     def is_listed(self, origin: Origin) -> bool:
         """For what is older than the monitor. Runners' and libraries' own machinery is not."""
@@ -176,13 +177,9 @@ class _ProcessReader(KindReader):
 class _ResourceReader(KindReader):
     """The kind's things stand in for the user's objects. Of those that hold each other, the outermost counts."""
 
-    _open: frozenset[int] = frozenset()  # the ids of the user's objects
-
     def origins(self) -> list[Origin]:
-        origins = sorted(self.kind.since(0), key=lambda origin: origin.serial)
-        things = (resource.thing() for origin in origins if (resource := origin()) is not None)
-        self._open = frozenset(id(thing) for thing in things if thing is not None)
-        return origins
+        return sorted(self.kind.since(0), key=lambda origin: origin.serial)
 
-    def has(self, thing: object) -> bool:
-        return id(thing) in self._open
+    def recogniser(self) -> Callable[[object], bool]:
+        ids = {id(resource.thing()) for origin in self.kind.since(0) if (resource := origin()) is not None}
+        return lambda thing: thing is not None and id(thing) in ids

@@ -54,7 +54,9 @@ class Request(NamedTuple):
 
     effort: Effort
     is_sample: bool  # if not, it has fresh counts and proofs, but adds nothing to what growth is judged by
-    is_background: bool = False  # nobody reads it but the log and the metrics, so only findings are described in full
+    is_background: bool = (
+        False  # nobody reads it but the log and the metrics, so only new findings are described in full
+    )
     is_the_programs: bool = False  # the program chose the moment, so a failed task is not about to be awaited
 
 
@@ -70,7 +72,6 @@ class Sampler:
         self._usage, self._reported = Plot(), set[object]()
         self._full_collections, self._collected_after = _full_collections(), 0
         self._proofs, self._inbound, self._lines = Proofs(), usage.Inbound(), LinePicker(settings.own)
-        self._containers = Containers(settings.own, settings.window)
         options = Options(resources=settings.resources)
         self.watch = Watch(_KINDS, settings.own.root, whole_run=False, options=options, own=settings.own, judges=False)
         self.session = records.start(self.watch)
@@ -79,6 +80,7 @@ class Sampler:
         except BaseException:
             close_watch(self.watch)
             raise
+        self._containers = Containers(settings.own, settings.window, self._population.recogniser)
         self.heartbeat: Heartbeat | None = None
         if settings.blocking is not None and FREE_THREADED:
             self.watch.unwatched.add("steps that hold a loop, since this Python has no GIL")
@@ -116,7 +118,7 @@ class Sampler:
         describer = Describer(self.watch, self._settings.entries, self._lines, waits, self._began, now, pause)
         describer.mark_exempt(sites)
         kinship.fold()
-        described = [describer.site(site, in_full=not request.is_background) for site in sites]
+        described = [describer.site(site, in_full=not request.is_background or self._is_news(site)) for site in sites]
         described += map(describer.container, self._containers.growing())
         if self.heartbeat is not None:
             held, stalls = self.heartbeat.held_now(), self.heartbeat.log.by_line.copy()
@@ -138,6 +140,12 @@ class Sampler:
             sources=dict(self.watch.frames.sources),
             unwatched=sorted(self.watch.blind | self.watch.unwatched),
         )
+
+    def _is_news(self, site: TrackedSite) -> bool:
+        """Whether it is about to be logged, by itself or under its parent."""
+        head = site.parent or site
+        key = (head.kind, head.function, head.created_by), head.verdict == "died"
+        return head.verdict is not None and not head.is_exempt and key not in self._reported
 
     def _plot(self, sites: list[Site], seconds: float) -> None:
         self._plots = {site._key: self._plots.get(site._key) or Plot() for site in sites}
@@ -222,7 +230,7 @@ class Sampler:
             codes = ((each, getattr(each, "cr_code", None)) for each in self._long_lived(healthy, waits))
             return [each for each, code in codes if code and self._settings.own.is_product(code.co_filename)]
 
-        self._containers.sample(self._samples, memory, self._inbound.all, coroutines, self._population.has, pause)
+        self._containers.sample(self._samples, memory, self._inbound.all, coroutines, pause)
 
     def _prove_stuck(self, sites: list[TrackedSite], effort: Effort, waits: Waits, pause: Callable[[], None]) -> None:
         provable = [site for site in sites if any(crowd.alive and crowd.reader.can_be_stuck for crowd in site.crowds)]
