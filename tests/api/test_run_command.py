@@ -135,8 +135,11 @@ ORDINARY = {
         print(sys.modules["__main__"].__dict__ is globals(), type(__loader__).__name__, type(__builtins__))
         print([thread.name for thread in threading.enumerate()], sorted(os.environ))
         print([signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD)])
-        print(signal.pthread_sigmask(signal.SIG_BLOCK, []), flush=True)
-        subprocess.run("ulimit -a", shell=True)
+        print(signal.pthread_sigmask(signal.SIG_BLOCK, []))
+        # These tests' own leakguard gives each of their children another limit on locks.
+        limits = "[resource.getrlimit(number) for number in range(11 if sys.platform == 'linux' else 8)]"
+        childs = subprocess.check_output([sys.executable, "-c", f"import resource, sys; print({limits})"], text=True)
+        print(eval(limits)[:8], eval(childs) == eval(limits))
     """,
     "leaves_work": """
         import threading, time

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from leakguard._monitor.growth import Growth
+from leakguard._monitor.growth import GrowthModel
 
 WINDOW, SAMPLES, FOR_EVER = 30, 600, math.inf
 
@@ -69,7 +69,7 @@ def one_in_a_thousand(pick, now):
 
 def verdicts(seed, *sources, samples=SAMPLES, window=WINDOW):
     """The samples at which a site with all this traffic is growing."""
-    pick, growth, found = random.Random(seed), Growth(window), []
+    pick, growth, found = random.Random(seed), GrowthModel(window), []
     alive, ending = collections.Counter(), collections.defaultdict(list)
     for now in range(1, samples + 1):
         for lifetime in (each for source in sources for each in source(pick, now)):

@@ -306,7 +306,7 @@ async def test_a_background_sample_leaves_a_failed_task_time_to_be_awaited():
     async with Monitor(interval=None) as monitor:
         task, monitoring = asyncio.create_task(fail()), monitor._monitoring
         await settle()
-        request = sampler.Request(monitoring._effort, is_sample=True, is_background=True)
+        request = sampler.Occasion(monitoring._effort, is_sample=True, is_background=True)
         seen = [verdicts(monitoring._sampler.take(request, lambda: None).sites) for _ in range(2)]
         task.exception()
     assert seen == [[], [("died", "fail")]]

@@ -20,7 +20,7 @@ from leakguard._holders.hooks import inherits, module_of_class, reader_for
 from leakguard._holders.paths import Trail
 from leakguard._holders.roots import coroutine_roots, is_tooling, module_roots, modules_in
 from leakguard._holders.walk import Walk
-from leakguard._monitor.growth import Cohorts, Growth, fifth_of
+from leakguard._monitor.growth import Cohorts, GrowthModel, fifth_of
 from leakguard._monitor.kinship import less_connections
 
 _LEAST_MEMORY = 2**20  # bytes that the process must have gained since the container began to grow
@@ -46,7 +46,7 @@ class _Container:
         self.size = self.gain = 0
         self.memory_before, self.since = memory, Real.clock()
         self.cohorts: dict[int, int] = {}
-        self.growth = Growth(window)
+        self.growth = GrowthModel(window)
         self.path: str | None = None  # set while it has the verdict
         self._newest: tuple[int, ...] = ()
         self._replacing_since: int | None = None

@@ -25,7 +25,7 @@ class _Pile(NamedTuple):
     size: int
 
 
-class Growth:
+class GrowthModel:
     """One site's instances, sample by sample.
 
     Healthy instances end, so they and leaked ones differ only by age. Those that have lived twice as long as healthy

@@ -22,7 +22,7 @@ from leakguard._cpython.real import Real, get_ident
 from leakguard._cpython.tasks import current_task
 from leakguard._monitor import hooks
 from leakguard._monitor.lines import LinePicker
-from leakguard._monitor.stalls import LineKey, LongStep, StallLog
+from leakguard._monitor.stalls import LineKey, SeenStep, StallLog
 
 _BEATS = 10  # within the limit, so a step's start is known to a tenth of it. Each costs the loop a wakeup.
 _OVERDUE = 3  # periods since the last beat
@@ -84,7 +84,7 @@ class _Pulse:
 
     def __init__(self, thread: int | None, period: float, log: StallLog) -> None:
         self._thread, self._period, self._log = thread, period, log
-        self.step: LongStep | None = None
+        self.step: SeenStep | None = None
         self.is_stopped = False
 
     def is_closed(self) -> bool:
@@ -140,7 +140,7 @@ class _TimerPulse(_Pulse):
                 # A compiled call that keeps the GIL keeps this thread out too. It shows in the loop thread's CPU time.
                 kept_out = now - previous_check if cpu > (now - previous_check) / 10 else 0
                 earliest = previous_check if earlier is not None else now - kept_out - (_OVERDUE + 1) * self._period
-                self.step = LongStep(self._pinned(loop, identity), max(self._beat_at, earliest))
+                self.step = SeenStep(self._pinned(loop, identity), max(self._beat_at, earliest))
             self._log.observe(self.step, stack, now)
         return self._beat_at + _OVERDUE * self._period - now
 
@@ -215,7 +215,7 @@ class _TrioPulse(_Pulse):
         if now - began >= self._period:
             stack = _inside(stacks.of_thread(self._thread), lambda place: place.code.co_name == "unrolled_run")[1]
             if self._step_began == began:
-                self.step = self.step or LongStep(began, began)
+                self.step = self.step or SeenStep(began, began)
                 self._log.observe(self.step, stack, now)
         return began + _OVERDUE * self._period - now
 

@@ -11,7 +11,7 @@ from leakguard._cpython.own_threads import OwnThread
 from leakguard._cpython.real import Real, RLock, get_ident, off_loop, running_loop
 from leakguard._monitor import document, endpoint, text
 from leakguard._monitor.proofs import Effort
-from leakguard._monitor.sampler import MonitorSettings, Request, Sampler
+from leakguard._monitor.sampler import MonitorSettings, Occasion, Sampler
 from leakguard._monitor.series import MetricsServer
 from leakguard._monitor.server import BackgroundServer
 from leakguard._monitor.site import Overview, Site
@@ -22,7 +22,7 @@ log = logging.getLogger("leakguard.monitor")
 
 _WORK, _REST = 0.001, 0.0003  # seconds. Without rests, a loop would wait 5 ms for the GIL after each system call.
 _IN_VAIN = 0.02  # seconds that a background sample may spend on tasks that are not stuck
-_ON_REQUEST = Request(Effort(10_000, sys.maxsize), is_sample=True, is_the_programs=True)
+_ON_REQUEST = Occasion(Effort(10_000, sys.maxsize), is_sample=True, is_the_programs=True)
 _MOST_FAULTS, _AFTER_A_FAULT = 10, 1.0
 
 
@@ -88,14 +88,14 @@ class Monitoring:
     def look(self, thread: OwnThread | None = None) -> Overview | None:
         """An overview as of now, which counts as no sample."""
         with self._contained(), self._locked():
-            overview = self._take(Request(self._effort, is_sample=False), thread)
+            overview = self._take(Occasion(self._effort, is_sample=False), thread)
             return self._sampler.with_histories(overview)
         return None
 
     def _keep_sampling(self, thread: OwnThread) -> None:
-        request = Request(self._effort._replace(seconds=_IN_VAIN), is_sample=True, is_background=True)
+        occasion = Occasion(self._effort._replace(seconds=_IN_VAIN), is_sample=True, is_background=True)
         while thread.sleep(self._sampled_at + (self._settings.interval or 0) - Real.clock()):
-            self._sample(request, thread)
+            self._sample(occasion, thread)
             self._sampled_at = Real.clock()
 
     def _keep_checking(self, thread: OwnThread) -> None:
@@ -105,10 +105,10 @@ class Monitoring:
             with self._contained():
                 delay = heartbeat.check()
 
-    def _sample(self, request: Request, thread: OwnThread | None) -> None:
+    def _sample(self, occasion: Occasion, thread: OwnThread | None) -> None:
         reports = []
         with self._contained(), self._locked():
-            self.latest = overview = self._take(request, thread)
+            self.latest = overview = self._take(occasion, thread)
             reports = [functools.partial(self._report, site, overview) for site in self._sampler.unreported(overview)]
             self._answer_until = 0
         self._say_problems()
@@ -118,8 +118,8 @@ class Monitoring:
             else:
                 thread.wait(report)  # handlers and callbacks may block, and collection must not wait for them
 
-    def _take(self, request: Request, thread: OwnThread | None) -> Overview:
-        overview = self._sampler.take(request, functools.partial(self._pause, thread))
+    def _take(self, occasion: Occasion, thread: OwnThread | None) -> Overview:
+        overview = self._sampler.take(occasion, functools.partial(self._pause, thread))
         if self._has_failed:
             overview.unwatched.append("whatever leakguard missed through a bug of its own, which is in the log")
         return overview

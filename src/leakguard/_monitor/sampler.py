@@ -49,8 +49,8 @@ class MonitorSettings(NamedTuple):
     resources: tuple[str, ...] = ()
 
 
-class Request(NamedTuple):
-    """How one overview is made."""
+class Occasion(NamedTuple):
+    """Why an overview is being made, and so how."""
 
     effort: Effort
     is_sample: bool  # if not, it has fresh counts and proofs, but adds nothing to what growth is judged by
@@ -95,36 +95,36 @@ class Sampler:
         self._population.close()
         close_watch(self.watch)
 
-    def take(self, request: Request, pause: Callable[[], None]) -> Overview:
+    def take(self, occasion: Occasion, pause: Callable[[], None]) -> Overview:
         now = Real.clock()
-        if request.is_sample:
+        if occasion.is_sample:
             self._samples += 1
             self._times.append(now)
-        sites = self._count(now, pause, is_sample=request.is_sample)
+        sites = self._count(now, pause, is_sample=occasion.is_sample)
         waits = Waits(self.session, sites, self._lines, self.watch, pause)
         kinship = Kinship(sites, self._population.cohort_of, self._settings.window, pause)
-        self._prove_stuck(sites, request.effort, waits, pause)
-        if request.is_sample:
+        self._prove_stuck(sites, occasion.effort, waits, pause)
+        if occasion.is_sample:
             self._judge_growth(sites, kinship, waits, pause)
-        seen_by = self._samples - (request.is_sample and not request.is_the_programs)
+        seen_by = self._samples - (occasion.is_sample and not occasion.is_the_programs)
         for site in sites:
             site.note_deaths(self._samples, self._population.finished_in, seen_by)
             site.verdict = site.own_verdict()
         seconds, used = round(now - self._began, 3), usage.memory_and_descriptors()
-        if request.is_sample and used is not None:
+        if occasion.is_sample and used is not None:
             self._usage.add((seconds, *used))
             self._measure_containers(sites, used[0], waits, pause)
 
         describer = Describer(self.watch, self._settings.entries, self._lines, waits, self._began, now, pause)
         describer.mark_exempt(sites)
         kinship.fold()
-        described = [describer.site(site, in_full=not request.is_background or self._is_news(site)) for site in sites]
+        described = [describer.site(site, in_full=not occasion.is_background or self._is_news(site)) for site in sites]
         described += map(describer.container, self._containers.growing())
         if self.heartbeat is not None:
             held, stalls = self.heartbeat.held_now(), self.heartbeat.log.by_line.copy()
             described += (describer.stall(each, key in held, self._times[0]) for key, each in stalls.items())
         described.sort(key=lambda site: site._rank)
-        if request.is_sample:
+        if occasion.is_sample:
             self._plot(described, seconds)
         return Overview(
             pid=os.getpid(),
@@ -204,8 +204,9 @@ class Sampler:
     ) -> None:
         """Finished tasks may be garbage in cycles. They are not if a name leads to them, or a collection left them."""
         finished_in = self._population.finished_in
-        if self._samples - site.searched_in >= self._settings.window:
-            site.searched_in = self._samples
+        if self._samples >= site.next_search:
+            # A search that finds nothing has walked the whole heap, so each waits twice as long as the last.
+            site.next_search, site.search_gap = self._samples + site.search_gap, 2 * site.search_gap
             settled = [origin for origin in site.finished[-1000:] if finished_in[origin.serial] < self._samples]
             some = (settled or site.finished)[-20:]
             starters = {origin.parent for origin in some}
@@ -213,6 +214,8 @@ class Sampler:
             coroutines = [*(task.get_coro() for task in roots if task), *self._long_lived(sites, waits)]
             things = [task for origin in some if (task := origin()) is not None]
             site.held_by = find_holder(things, self._settings.own.holds, coroutines, pause).path
+            if site.held_by is not None:
+                site.next_search, site.search_gap = 0, self._settings.window
         survivors = sum(count for cohort, count in site.finished_cohorts.items() if cohort <= self._collected_after)
         site.is_retained |= site.held_by is not None or 2 * survivors > len(site.finished)
 

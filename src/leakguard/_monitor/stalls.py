@@ -20,7 +20,7 @@ class Stall(NamedTuple):
     last_seen: float
 
 
-class LongStep:
+class SeenStep:
     """A step that has been seen running, and may yet pass the limit."""
 
     def __init__(self, identity: object, began: float) -> None:
@@ -38,14 +38,14 @@ class StallLog:
         self._limit, self._lines = limit, lines
         self.by_line: dict[LineKey, Stall] = {}
 
-    def observe(self, step: LongStep, stack: list[Place], now: float) -> None:
+    def observe(self, step: SeenStep, stack: list[Place], now: float) -> None:
         if (at := self._lines.of_places(stack)) is not None:
             line = id(at.code), at.offset
             step.sightings[line] += 1
             step.stacks.setdefault(line, (at, stack))
             self.extend(step, now)
 
-    def extend(self, step: LongStep, until: float) -> None:
+    def extend(self, step: SeenStep, until: float) -> None:
         step.last_seen = max(step.last_seen, until)
         if (seconds := step.last_seen - step.began) < self._limit or not step.sightings:
             return

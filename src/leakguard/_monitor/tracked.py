@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from leakguard._core.ledger import Origin
 from leakguard._model import Frame
 from leakguard._monitor.census import Crowd
-from leakguard._monitor.growth import Growth
+from leakguard._monitor.growth import GrowthModel
 from leakguard._monitor.site import SiteVerdict
 from leakguard._monitor.starts import Death
 
@@ -17,10 +17,10 @@ class TrackedSite:
     def __init__(self, key: SiteKey, window: int) -> None:
         self.kind, self.function, self.created_by = key
         self._window = window
-        self.growth, self.retention = Growth(window), Growth(window)
+        self.growth, self.retention = GrowthModel(window), GrowthModel(window)
         self.held_by: str | None = None
         self.is_retained = False  # its finished tasks pile up, and are known to be no garbage
-        self.searched_in = -window  # the sample that last searched for their holder
+        self.next_search, self.search_gap = 0, window  # for their holder, in samples
         self._deaths = self._died_in = 0
         self.update([])
 
