@@ -117,7 +117,7 @@ class LoopResources:
         ]
         if not unseen:
             return
-        other_ends = collections.defaultdict(list)
+        other_ends: dict[object, list[Resource]] = collections.defaultdict(list)
         for each in registry.everything():
             if type(each) is Transport and each.peer is not None and not any(each.held()):
                 other_ends[each.local, each.peer].append(each)
