@@ -19,7 +19,7 @@ from leakguard._cpython.tasks import CALLBACK, context_of
 
 Registered = Callable[[object, FrameType], None]  # takes what identifies the registration, and the registering frame
 _LOOP_MODULES = frozenset(f"asyncio.{name}" for name in ("events", "base_events", "selector_events", "unix_events"))
-_TASKS_MODULE = vars(asyncio.tasks)
+_OWN_CALLERS = frozenset(id(vars(module)) for module in (asyncio.tasks, asyncio.base_events, asyncio.taskgroups))
 
 
 def hook_asyncio(patches: Patches, registered: Registered) -> None:
@@ -41,8 +41,8 @@ def hook_asyncio(patches: Patches, registered: Registered) -> None:
             __tracebackhide__ = True
             if context is None:
                 # asyncio's own callbacks, and such as `set.discard`, are too many to note and do not raise.
-                caller = getframe(1)
-                if caller.f_globals is _TASKS_MODULE or type(fn) is BuiltinFunctionType:
+                caller = getframe().f_back
+                if caller is None or id(caller.f_globals) in _OWN_CALLERS or type(fn) is BuiltinFunctionType:
                     return original(future, fn)
                 context = _noted_context(patches, registered, caller)
             return original(future, fn, context=context)
@@ -55,21 +55,40 @@ def hook_asyncio(patches: Patches, registered: Registered) -> None:
 def hook_loop(patches: Patches, cls: type, registered: Registered) -> None:
     """uvloop has handles of its own. Its `call_at` calls `call_later`."""
 
-    def make(original: Function) -> Function:
-        def schedule(*args: Any, context: Context | None = None, **kwargs: Any) -> object:
+    def make_soon(original: Function) -> Function:
+        def call_soon(loop: object, callback: object, *args: object, context: Context | None = None) -> object:
             __tracebackhide__ = True
             if context is None:
                 context = _noted_context(patches, registered, getframe())
-            handle = original(*args, context=context, **kwargs)
-            if (made := handle._source_traceback) and made[-1].filename == __file__:
-                del made[-1]  # debug mode says where a handle was made, and that is not here
-            return handle
+            if args:
+                handle = original(loop, callback, *args, context=context)
+            else:  # each step of each task, so spare it the slower call
+                handle = original(loop, callback, context=context)
+            return handle if handle._source_traceback is None else _without_our_frame(handle)
 
-        return schedule
+        return call_soon
+
+    def make_later(original: Function) -> Function:
+        def call_later(*args: object, context: Context | None = None, **kwargs: object) -> object:
+            __tracebackhide__ = True
+            if context is None:
+                context = _noted_context(patches, registered, getframe())
+            return _without_our_frame(original(*args, context=context, **kwargs))
+
+        return call_later
 
     if cls.__module__ in COMPILED:
-        for name in ("call_soon", "call_soon_threadsafe", "call_later"):
-            patches.wrap(cls, name, make)
+        patches.wrap(cls, "call_soon", make_soon)
+        patches.wrap(cls, "call_soon_threadsafe", make_soon)
+        patches.wrap(cls, "call_later", make_later)
+
+
+def _without_our_frame(handle: Any) -> object:
+    """Debug mode says where a handle was made, and that is not here."""
+    made = handle._source_traceback
+    while made and made[-1].filename == __file__:
+        del made[-1]
+    return handle
 
 
 def _noted_context(patches: Patches, registered: Registered, frame: FrameType) -> Context:
@@ -79,13 +98,10 @@ def _noted_context(patches: Patches, registered: Registered, frame: FrameType) -
             if frame.f_code.co_name in ("_run", "run_forever"):
                 return context  # the loop is registering a callback of its own
             frame = frame.f_back
-        if not patches.active:
-            pass
-        elif module == "asyncio.tasks":
-            if frame.f_code.co_name == "run_coroutine_threadsafe":
-                registered(variables(frame)["future"], frame)
-        elif role_of(frame) == USER:
+        if patches.active and role_of(frame) == USER:
             registered(context, frame)
+        elif patches.active and (module, frame.f_code.co_name) == ("asyncio.tasks", "run_coroutine_threadsafe"):
+            registered(variables(frame)["future"], frame)
     except Exception as error:
         patches.fault(error)
     return context
