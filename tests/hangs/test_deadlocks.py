@@ -1,6 +1,7 @@
 """A test that would wait for ever fails with who waits for whom, and no other test does."""
 
 import re
+from pathlib import Path
 
 
 def reports_of(result):
@@ -62,3 +63,10 @@ def test_random_programs(project):
         "-p", "no:leakguard-hangs", "--leakguard-mode=warn", "--leakguard-grace=0", "random_programs.py"
     )
     assert result.status == 0
+
+
+def test_the_manual_shows_a_real_report(project):
+    page = (Path(__file__).parents[2] / "docs" / "hangs.md").read_text()
+    source, console = (re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1] for language in ("python", "console"))
+    project.write("test_bank.py", source)
+    assert console.partition("\n")[2] in project.run("test_bank.py").output
