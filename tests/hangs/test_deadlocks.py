@@ -1,7 +1,12 @@
 """A test that would wait for ever fails with who waits for whom, and no other test does."""
 
 import re
+import sysconfig
 from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(sysconfig.get_config_var("Py_GIL_DISABLED") == 1, reason="the verdict needs the GIL")
 
 
 def reports_of(result):
@@ -25,6 +30,10 @@ def test_each_sort_of_deadlock_fails_its_test(project, line):
         "test_bare_acquires": [f"{line('cross waits')} for the lock that cross took at {line('cross takes')}"],
         "test_crowd": [f"996 x update waits at {line('update takes')} for a permit that 4 x update took at "],
         "test_queues": [f"2 x relay waits at {line('relay waits')} for an item from a queue"],
+        "test_tasks_that_await_each_other": ["2 x follow waits at deadlocked.py:"],
+        "test_a_child_that_awaits_it": ["for test_a_child_that_awaits_it"],
+        "test_sleeps_for_ever": ["for a timer"],
+        "test_holder_has_ended": [f"took at {line('forget takes')} and ended without giving back"],
         "test_condition": [f"waits at {line('condition waits')} for a condition"],
         "test_crash": [event, f"deliver raised at {line('deliver raises')}: KeyError: 'address'"],
         "test_swallowed": ["for a future"],
@@ -51,6 +60,13 @@ def test_anyios_runner_survives(project, line):
     assert "3 failed, 3 passed" in result.last_line
     assert [line("save waits") in text for text in reports_of(result).values()] == [True] * 3
     assert (project.root / "torn-down").read_text() == "xxx"
+
+
+def test_an_inner_run_answers_for_its_own_deadlock(project):
+    project.tests("def test_inner(): threading.Event().wait()", "inner/check_inner.py")
+    project.tests("def test_it(): assert pytest.main(['-p', 'leakguard', 'inner/check_inner.py']) == 1")
+    result = project.run("test_it.py")
+    assert (result.status, result.report["run"]["hangs"]) == (0, [])
 
 
 def test_what_can_be_rescued_is_left_alone(project):

@@ -1,6 +1,7 @@
 """A hang that is no deadlock is explained when the test is slow, times out, or is ended by a signal."""
 
 import signal
+import sysconfig
 import time
 
 import pytest
@@ -124,6 +125,7 @@ def test_a_slow_test_is_explained_at_once_under_xdist_and_goes_on(project, line)
     assert (result.status, [hang["cause"] for hang in result.report["run"]["hangs"]]) == (0, ["slow"])
 
 
+@pytest.mark.skipif(sysconfig.get_config_var("Py_GIL_DISABLED") == 1, reason="the verdict needs the GIL")
 def test_under_warn_a_deadlock_is_only_printed(project):
     project.tests("async def test_it(): await asyncio.Future()")
     child = project.start(*project.pytest_arguments("--leakguard-mode=warn"))

@@ -53,6 +53,8 @@ PROGRAM = """
     for thread in threads:
         thread.stop()
     assert (OWN_THREADS, faults, gc.get_threshold()) == ({}, [], thresholds)
+    OwnThread(lambda thread: None, faults.append).start()
+    assert OWN_THREADS == {}
     assert threading.enumerate() == [threading.main_thread()]
 """
 

@@ -132,21 +132,22 @@ class OwnThread:
         finally:
             _KNOWN_TO_THREADING.pop(ident, None)
             first, self._on_first_wait, self.ident = self._on_first_wait, [], 0
-            any(itertools.chain(map(operator.call, first), _allow_collection(ident)))
+            allow = _allow_collection(ident)
+            OWN_THREADS.pop(ident, None)  # the program's next thread may get this ident
+            any(itertools.chain(map(operator.call, first), allow))
 
     def _end(self) -> None:
-        self.stopping, ident = True, self.ident
-        if ident in (0, _thread.get_ident()):
+        self.stopping = True
+        if self.ident == _thread.get_ident():
             return
-        self.wake()
-        self._interrupt()
+        if self.ident:
+            self.wake()
+            self._interrupt()
         deadline = Real.clock() + _PATIENCE
         # The system lists a thread for a moment after its function has returned.
         with off_loop():
             while (self.ident or _exists(f"/proc/self/task/{self._native_id}")) and Real.clock() < deadline:
                 Real.sleep(0.0001)
-        if not self.ident and OWN_THREADS.get(ident) == self._native_id:
-            del OWN_THREADS[ident]
 
 
 def _postpone_collection(key: int) -> Iterator[object]:

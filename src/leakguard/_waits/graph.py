@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, TracebackType
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -20,7 +21,7 @@ from leakguard._waits.hooks.frames import entered_by_coroutine, entered_by_frame
 from leakguard._waits.reach import is_boundary
 from leakguard._waits.wait import Wait
 
-_POOL_DEPTH, _POOL_SIZE = 4, 2000  # how far from a pool, and among how many objects, its queue is sought
+_POOL_DEPTH, _POOL_SIZE = 5, 2000  # how far from a pool, and among how many objects, its queue is sought
 
 
 T = TypeVar("T")
@@ -103,7 +104,13 @@ class WaitGraph:
         """The unfinished tasks of all open loops."""
         if self._known_tasks is not None:
             return [task for task in self._known_tasks if tasks.is_task(task) and not tasks.is_done(task)]
-        pending = [task for task in asyncio_tasks.everywhere() if asyncio_tasks.is_pending(task)]
+        if self.session is None:
+            found = asyncio_tasks.everywhere()
+        else:  # from Python 3.14, `everywhere` walks the heap
+            found = [task for origin in self.session.origins.tasks.everything() if (task := origin()) is not None]
+            running = filter(None, map(threads.loop_in, self.stacks.values()))
+            found += (task for loop in running for task in asyncio_tasks.unfinished_on(loop))
+        pending = {id(task): task for task in found if asyncio_tasks.is_pending(task)}.values()
         return [task for task in pending if not task.get_loop().is_closed()] + self.trio_tasks
 
     @_Cached
@@ -166,11 +173,11 @@ class WaitGraph:
     def step_of(self, thread: Waiter) -> Waiter | None:
         """The task that a thread is running."""
         stack = thread.stack or []
-        if (loop := threads.loop_in(stack)) is not None:
-            candidates = [asyncio_tasks.current_task(loop)]
-        else:
-            candidates = self.trio_tasks if threads.is_in_trio(stack) else []
-        found = (self.of(task) for task in candidates if task is not None and tasks.is_running(tasks.chain_of(task)))
+        if not any(frame.f_code.co_flags & inspect.CO_COROUTINE for frame in stack):
+            return None
+        current = asyncio_tasks.current_task(loop) if (loop := threads.loop_in(stack)) is not None else None
+        candidates = self.tasks if current is None else [current]
+        found = (self.of(task) for task in candidates if tasks.is_running(tasks.chain_of(task)))
         return next((step for step in found if step and step.stack and step.stack[0] in stack), None)
 
     def awaited_by(self, waiter: Waiter) -> list[Any]:
@@ -212,10 +219,10 @@ class WaitGraph:
     def holds_for(self, waiter: Waiter) -> list[Hold]:
         """Who has the lock, the permits or the pooled connections that it waits for."""
         its = waiter.wait
-        if its.on is None or its.primitive is wait.POLL:
-            return []
-        if not its.primitive.is_held:
+        if its.on is not None and its.primitive in (wait.ITEM, wait.CONDITION):
             return next((holds for parts, holds in self._pools if id(its.on) in parts), [])
+        if its.on is None or not its.primitive.is_held:
+            return []
         if id(its.on) not in self._holds:
             self._holds[id(its.on)] = self._find_holds(tasks.innermost_of(its.on), is_single=its.primitive is wait.LOCK)
         return self._holds[id(its.on)]

@@ -109,6 +109,8 @@ class Rows:
             for hold in holds:
                 function = None if hold.holder is None else self.function_of(hold.holder)
                 place, has_ended = self.best_of(hold.lines), self._graph.of(hold.holder) is None
+                if has_ended and place is not None:  # it has no frames left to be named by
+                    function = short_name(place.code.co_qualname)
                 likeness = function, has_ended, place and (place.code, place.offset)
                 number = groups[likeness][1].number if likeness in groups else 0
                 groups[likeness] = hold, Holder(function, place, has_ended, False, number + 1)

@@ -95,3 +95,7 @@ async def nest(engine):
     async with engine.connect():  # nest takes  # noqa: SIM117
         async with engine.connect():  # nest waits
             pass
+
+
+async def forget(lock):
+    await lock.acquire()  # forget takes

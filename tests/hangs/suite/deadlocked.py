@@ -53,6 +53,31 @@ async def test_queues(poller):
     await asyncio.gather(bank.relay(a, b), bank.relay(b, a))
 
 
+async def test_tasks_that_await_each_other(poller):
+    async def follow(index):
+        await tasks[index]
+
+    tasks = [asyncio.create_task(follow(1)), asyncio.create_task(follow(0))]
+    await asyncio.gather(*tasks)
+
+
+async def test_a_child_that_awaits_it():
+    async def follow(task):
+        await task
+
+    await asyncio.create_task(follow(asyncio.current_task()))
+
+
+async def test_sleeps_for_ever():
+    await anyio.sleep_forever()
+
+
+async def test_holder_has_ended():
+    lock = asyncio.Lock()
+    await asyncio.create_task(bank.forget(lock))
+    await bank.forget(lock)
+
+
 async def test_condition():
     await bank.notified(asyncio.Condition())
 
@@ -114,7 +139,7 @@ async def test_job():
             event.set()
 
 
-async def test_pool():
+async def test_pool(poller):
     from sqlalchemy.ext.asyncio import create_async_engine
 
     engine = create_async_engine("sqlite+aiosqlite:///db", pool_size=1, max_overflow=0, pool_timeout=None)

@@ -8,6 +8,7 @@ from typing import Any
 
 from leakguard._cpython import loops, names, timers
 
+_FOR_EVER = 1e9  # seconds. uvloop shortens an infinite sleep to a hundred years.
 # These handlers only end a run or a test, so no test that waits for one would pass.
 _ENDERS = ("_signal.default_int_handler", "asyncio.runners.", "trio._core._ki.", "pytest_timeout.", "leakguard._")
 
@@ -17,8 +18,10 @@ def is_loop_idle(loop: Any, *, on_main_thread: bool) -> bool:
     handles = timers.scheduled(loop)
     if handles is None or loops.is_busy(loop) is not False:
         return False
-    if not all(names.of_callable(timers.call_of(each)[0]).function.startswith("leakguard._") for each in handles):
-        return False
+    for handle in handles:
+        is_ours = names.of_callable(timers.call_of(handle)[0]).function.startswith("leakguard._")
+        if not is_ours and handle.when() - loop.time() < _FOR_EVER:
+            return False
     if not loops.is_compiled(loop):
         return loops.waits_only_for_timers(loop)
     # Beside the handle for other threads, uvloop has one for signals while it runs on the main thread.

@@ -2,14 +2,14 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
+import functools
 import gc
 import itertools
 import math
 import re
 import types
 from asyncio import Future, Task  # bound now, since tests mock the package's names
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from leakguard._cpython import names, tasks
@@ -253,32 +253,31 @@ def is_unretrieved(task: Any) -> bool:
     return bool(task._log_traceback)
 
 
-def throw(task: Any, token: Any, error: BaseException, awaited: list[Any]) -> None:
-    """From any thread: if the task is still in that wait, cancel the `awaited` tasks and raise `error` in it."""
+def detach(task: Any) -> Callable[[BaseException], None] | None:
+    """On an asyncio task's loop: keep its future from resuming it. Returns a function that resumes it with an error."""
+    waiter = waiter_of(task)
+    for callback, context in _callbacks_with_contexts(waiter) if waiter is not None else ():
+        if any(held is task for held in gc.get_referents(callback)):  # it passes the future's outcome to the task
+            waiter.remove_done_callback(callback)
+            waiter.add_done_callback(lambda future: future.cancelled() or future.exception())
+            return functools.partial(_resume, task.get_loop(), callback, context)
+    return None
 
-    def in_trio() -> None:
-        def fail() -> None:
-            raise error
 
-        if task._abort_func is token:  # this is how trio delivers Ctrl-C, and a nursery then cancels its children
+def _resume(loop: Any, wakeup: Any, context: Any, error: BaseException) -> None:
+    failed = loop.create_future()
+    failed.set_exception(error)
+    loop.call_soon(wakeup, failed, context=context)
+
+
+def throw_in_trio(task: Any, token: object, error: BaseException) -> None:
+    """From any thread, if the task is still in that wait. trio delivers Ctrl-C so: a nursery cancels its children."""
+
+    def fail() -> None:
+        raise error
+
+    def deliver() -> None:
+        if task._abort_func is token:
             task._attempt_abort(fail)
 
-    def in_asyncio() -> None:
-        if waiter_of(task) is not token or token.done():
-            return
-        for callback, context in _callbacks_with_contexts(token):
-            if any(held is task for held in gc.get_referents(callback)):  # it resumes the task with the result
-                token.remove_done_callback(callback)
-                token.add_done_callback(lambda future: future.cancelled() or future.exception())
-                for each in (token, *awaited):
-                    each.cancel()
-                failed = loop.create_future()
-                failed.set_exception(error)
-                loop.call_soon(callback, failed, context=context)
-                return
-
-    if is_trios(task):
-        task._runner.entry_queue.run_sync_soon(in_trio)
-    else:
-        with contextlib.suppress(RuntimeError):  # the loop has been closed
-            (loop := task.get_loop()).call_soon_threadsafe(in_asyncio)
+    task._runner.entry_queue.run_sync_soon(deliver)

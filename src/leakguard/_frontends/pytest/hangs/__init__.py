@@ -12,7 +12,7 @@ import pytest
 from leakguard._core.ledger import Watch, next_serial
 from leakguard._core.session import Session
 from leakguard._cpython.own_threads import OwnThread
-from leakguard._cpython.real import Real, get_ident, off_loop
+from leakguard._cpython.real import FREE_THREADED, Real, get_ident, off_loop
 from leakguard._frontends.pytest.hangs import hooks
 from leakguard._frontends.pytest.hangs.signals import Interrupter, Sigterm
 from leakguard._frontends.pytest.settings import Settings
@@ -74,7 +74,7 @@ class Hangs:
         self._thread = OwnThread(self._follow, patches.fault)
         self._sigterm, self._interrupter = Sigterm(), Interrupter()
         hooks.hook_timeouts(patches, self._timed_out)
-        hooks.hook_ctrl_c(patches, self._interrupted)
+        hooks.hook_ctrl_c(self._session, self._interrupted)
         self._session.loops.each_class(lambda cls: hooks.hook_lost_errors(patches, cls, self._note_crash))
         try:
             self._thread.start()
@@ -191,34 +191,42 @@ class Hangs:
             return
         phase.due -= passed
         test.seconds += passed
-        if phase.due > 0:
+        is_slow = 0 < self._settings.hang <= test.seconds and "slow" not in test.causes
+        # Without the GIL, reading another thread's frames is too risky for a test that may yet pass quickly.
+        if not is_slow and (phase.due > 0 or FREE_THREADED):
             return
         began = hooks.cpu_time()
         with self._session.contain:
             if hooks.is_debugging():
                 test.seconds = 0
-            elif not self._check(test, phase) and 0 < self._settings.hang <= test.seconds and "slow" not in test.causes:
+            elif is_slow:
+                test.causes.add("slow")  # once, even if the report fails
                 self._print(self._report(test, "slow", f"{test.item.nodeid} has run for {self._settings.hang:g} s"))
+            elif self._is_innermost_run():
+                self._check(test, phase)
         # Among very many tasks a check is expensive. The first few still follow each other closely.
         affordable = min((hooks.cpu_time() - began) / _SHARE, test.seconds / 4)
         phase.due = max(_BETWEEN_CHECKS, affordable)
 
-    def _check(self, test: _Test, phase: _Phase) -> bool:
-        """Whether it has just found a deadlock."""
+    def _is_innermost_run(self) -> bool:
+        """A test may call `pytest.main`, whose own watcher then answers for a deadlock."""
+        return [watch for watch in self._session.watches if watch.whole_run][-1:] == [self._watch]
+
+    def _check(self, test: _Test, phase: _Phase) -> None:
         rules = self._settings.rules
         fails = not (rules.warn or rules.probe) and self._settings.policy.of(test.item).enabled
         if "deadlock" in test.causes and not fails:
-            return False
+            return
         if phase.detector is None:
             phase.detector = Detector(self._session, test.thread, test.since, hooks.spare_threads(self._config))
         if (deadlock := phase.detector.check()) is None or test.phase is not phase:
-            return False
+            return
         graph, thread = deadlock
         phase.detector = None
         text = phase.deadlock or self._report(test, "deadlock", "deadlock", graph)
         if not fails:
             self._print(f"{text}\nleakguard: {plain(test.item.nodeid)} is left waiting")
-            return True
+            return
         phase.deadlock, phase.throws = text, phase.throws + 1
         error = pytest.fail.Exception(text, pytrace=False)
 
@@ -230,7 +238,6 @@ class Hangs:
             interrupt()
         else:
             unblock(graph, thread, error, interrupt)
-        return True
 
     # On any thread.
 

@@ -1,6 +1,5 @@
 """The last moments at which a test's waits can be read, before a timeout or Ctrl-C unwinds them."""
 
-import asyncio
 import functools
 import sys
 import time
@@ -9,6 +8,7 @@ from typing import Any
 
 import pytest
 
+from leakguard._core.session import Session
 from leakguard._cpython import own_threads, stacks
 from leakguard._cpython.patches import Function, Patches
 from leakguard._cpython.peek import outwards
@@ -36,8 +36,9 @@ def hook_timeouts(patches: Patches, timed_out: Callable[[], None]) -> None:
     patches.when_imported("pytest_timeout", "timeouts", apply)
 
 
-def hook_ctrl_c(patches: Patches, interrupted: Callable[[], None]) -> None:
+def hook_ctrl_c(session: Session, interrupted: Callable[[], None]) -> None:
     """Runners answer Ctrl-C by cancelling their tasks, so pytest hears of it only when those are gone."""
+    patches = session.patches
 
     def if_handling_ctrl_c(subject: object) -> None:
         if type(sys.exception()) is KeyboardInterrupt:
@@ -46,8 +47,13 @@ def hook_ctrl_c(patches: Patches, interrupted: Callable[[], None]) -> None:
     _before(patches, "asyncio.runners", "Runner._on_sigint", lambda _: interrupted())
     _before(patches, "trio._core._run", "Runner.deliver_ki", lambda _: interrupted())
     _before(patches, "anyio.from_thread", "BlockingPortal.call", if_handling_ctrl_c)
-    if hasattr(asyncio.BaseEventLoop, "_check_running"):  # anyio's test runner runs its loop again
-        patches.before(asyncio.BaseEventLoop, "_check_running", if_handling_ctrl_c)
+
+    def hook_loop(cls: type) -> None:
+        """anyio's test runner runs its loop once more."""
+        name = "_check_running" if hasattr(cls, "_check_running") else "run_until_complete"
+        patches.before(cls, name, if_handling_ctrl_c)
+
+    session.loops.each_class(hook_loop)
 
 
 def _before(patches: Patches, module: str, path: str, hook: Callable[[Any], None]) -> None:

@@ -39,6 +39,12 @@ class Sigterm:
                 self._pipe = os.pipe()
                 for end in self._pipe:
                     os.set_blocking(end, False)
+                os.register_at_fork(after_in_child=self._forked)
+
+    def _forked(self) -> None:
+        """The watching thread disarms before a fork, unless it is too busy."""
+        self._guard, self._pipe = RLock(), None
+        self._remove()
 
     def arm(self) -> None:
         with self._guard:
@@ -88,7 +94,9 @@ class Interrupter:
 
     def __init__(self) -> None:
         self._pending: tuple[BaseException, Callable[[], bool]] | None = None
-        if _UNUSED is not None and _getsignal(_UNUSED) is signal.SIG_DFL:
+        self._earlier = None if _UNUSED is None else _getsignal(_UNUSED)
+        is_outer_runs = isinstance(getattr(self._earlier, "__self__", None), Interrupter)
+        if _UNUSED is not None and (self._earlier is signal.SIG_DFL or is_outer_runs):
             with contextlib.suppress(ValueError, OSError):  # this is not the main thread
                 signal.signal(_UNUSED, self._handle)
 
@@ -109,4 +117,4 @@ class Interrupter:
     def close(self) -> None:
         if _UNUSED is not None and _getsignal(_UNUSED) == self._handle:
             with contextlib.suppress(ValueError):
-                signal.signal(_UNUSED, signal.SIG_DFL)
+                signal.signal(_UNUSED, self._earlier)
