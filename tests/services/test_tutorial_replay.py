@@ -46,6 +46,9 @@ def run(console, root, environment):
 @pytest.mark.timeout(600)
 def test_tutorial_takes_the_example_from_51_leaks_to_none(tmp_path, environment):
     shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("__pycache__"))
+    # In the repository the samples are own code, which decides the lines that a report leads with.
+    shutil.copytree(ROOT / "src", tmp_path / "src")
+    environment["PYTHONPATH"] = str(tmp_path / "src")
     for name in ("pyproject.toml", "exemptions.toml"):
         shutil.copy(ROOT / name, tmp_path)
     page = (ROOT / "docs/tutorial.md").read_text()
