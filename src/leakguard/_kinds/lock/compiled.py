@@ -60,7 +60,7 @@ class AcquireProfiler:
         for file in {file for file in files if type(file) is str} - self._files_read:
             self._files_read.add(file)
             pairings = source.pairings(file) if any(watch.own.is_product(file) for watch in watches) else {}
-            if found := {line: each for line, each in pairings.items() if not each.is_awaited}:
+            if found := {line: each for line, each in pairings.items() if not each.is_async}:
                 self._watched[file] = found
 
     def _make_profile(self) -> Any:

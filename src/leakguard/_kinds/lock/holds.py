@@ -31,9 +31,10 @@ class LockHold(Origin):
 class LockAccount(Origin):
     """The holds on one lock, by holder, oldest first. It lasts as long as the lock."""
 
-    __slots__ = ("holds", "is_shared")
+    __slots__ = ("holds", "is_exclusive", "is_shared")
 
     holds: dict[int, list[LockHold]]
+    is_exclusive: bool  # a lock, and not a semaphore
     is_shared: bool  # one task or thread has released what another took, so whose permits are left is a guess
 
 
@@ -55,9 +56,9 @@ class LockHolds:
             hold.lines = holder.lines
         if (account := self._accounts.of(lock)) is None:
             account = LockAccount.without_site(lock, None)
-            account.holds, account.is_shared = {}, False
+            account.holds, account.is_exclusive, account.is_shared = {}, noun == "lock", False
             self._accounts.add(id(lock), account)
-        elif (holds := account.holds) and noun == "lock" and key not in holds:
+        elif (holds := account.holds) and account.is_exclusive and key not in holds:
             self._end_all(account)  # it was released where we could not see it
         elif len(holds) > _MOST_HOLDERS:
             account.holds = dict([*holds.copy().items()][_MOST_HOLDERS // 2 :])
@@ -70,12 +71,12 @@ class LockHolds:
     def released(self, lock: object, count: int = 1) -> None:
         if (account := self._accounts.of(lock)) is None or not (holds := account.holds):
             return
-        key, _ = self._acting(running_loop())
+        key = None if account.is_exclusive else self._acting(running_loop())[0]
         try:
             while count > 0 and holds:
-                if key not in holds:
+                if key is None or key not in holds:
                     key = next(iter(holds))
-                    account.is_shared = holds[key][0].noun == "permit"
+                    account.is_shared = not account.is_exclusive
                 (stack := holds[key]).pop().is_over = True
                 if not stack:
                     del holds[key]

@@ -23,7 +23,7 @@ class Pairing(NamedTuple):
     """An `acquire` in a coroutine that also calls `release` on the same lock, further down."""
 
     lock: str  # the expression, such as `self.lock`
-    is_awaited: bool  # if not, the lock may be one of threading's
+    is_async: bool  # if not, the lock may be one of threading's
     is_offloaded: bool  # `acquire` is passed to another call, such as `to_thread`
     may_fail: bool  # it has arguments, so it may return without the lock
     only_on_error: bool  # every `release` is in an `except` clause
@@ -135,8 +135,8 @@ def _pairing(tree: _SyntaxTree, acquire: ast.Attribute) -> Pairing | None:
         return None  # on success, the lock goes to the caller with the result
     call, parent = tree.call_of(acquire), tree.parents[acquire]
     if call is not None:
-        is_awaited = tree.nearest(call, ast.Await) is not None
-        return Pairing(ast.unparse(acquire.value), is_awaited, False, bool(call.args or call.keywords), only_on_error)
+        is_async = acquire.attr == "acquire_nowait" or tree.nearest(call, ast.Await) is not None
+        return Pairing(ast.unparse(acquire.value), is_async, False, bool(call.args or call.keywords), only_on_error)
     if isinstance(parent, ast.Call) and isinstance(tree.parents[parent], ast.Await) and parent.args[-1:] == [acquire]:
         return Pairing(ast.unparse(acquire.value), False, True, bool(parent.keywords), only_on_error)
     return None
