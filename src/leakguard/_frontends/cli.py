@@ -212,7 +212,9 @@ def _exemptions(named: Path | None, record: Record, *, required: bool = False) -
 
 
 def _print_text(verdict: Verdict, options: argparse.Namespace, root: Path, stream: TextIO) -> None:
-    lines = [line.text for line in terminal.report(verdict, verbose=options.verbose)]
+    colour = stream.isatty() and not os.environ.get("NO_COLOR")
+    report = terminal.report(verdict, verbose=options.verbose, with_hangs=True)
+    lines = [line.coloured if colour else line.text for line in report]
     _print([*lines, *github.annotations(verdict, root, os.environ)], stream)
 
 
