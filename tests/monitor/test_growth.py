@@ -134,3 +134,7 @@ def test_a_periodic_job_that_leaks_is_growing_from_its_fourth_burst(period, amon
 
 def test_a_periodic_job_whose_tasks_end_a_few_periods_later_is_not_growing():
     assert verdicts(0, lambda pick, now: [170] * 50 * (now % 60 == 0), samples=1000) == []
+
+
+def test_a_small_pool_that_fills_at_each_peak_is_not_growing():
+    assert verdicts(0, lambda pick, now: [FOR_EVER] * (now % 60 == 0 and now < 500)) == []

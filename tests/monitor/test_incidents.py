@@ -204,8 +204,8 @@ async def test_a_periodic_job_that_leaks_in_bursts(monitor, spawn):
 
 
 def test_a_pool_that_adds_workers_in_steps_is_not_growing(monitor, found):
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        for size in range(1, 6):
+    with concurrent.futures.ThreadPoolExecutor(16) as pool:
+        for size in range(3, 16, 3):
             barrier = threading.Barrier(size)
             concurrent.futures.wait([pool.submit(barrier.wait, 60) for _ in range(size)])
             for _ in range(WINDOW):
@@ -444,6 +444,7 @@ asyncio.run(main())
 """
 
 
+@needs_gil
 def test_containers_that_grow_with_memory_and_the_holder_of_finished_tasks(project):
     project.write("service.py", HOLDINGS)
     result = project.python("service.py")

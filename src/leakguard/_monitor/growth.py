@@ -15,6 +15,7 @@ _PARTS = 5  # of a window. Each must have added to the pile, which a burst or a 
 _ENDINGS = 1 / 50  # for each one that stays, how many old ones may have ended
 _MOST_WINDOWS = 16  # the longest lifetime that is told from a steady leak
 _STEPS = 4  # each at least half a window after the last
+_LEAST_IN_STEPS = 10  # a small pool also fills in steps, one at each peak of load
 
 
 class _Pile(NamedTuple):
@@ -99,8 +100,9 @@ class GrowthModel:
         for cohort in stayed:
             if cohort - steps[-1] >= max(self._window / 2, 2):
                 steps.append(cohort)
+        size = sum(cohorts[cohort] for cohort in stayed)
         # A few among many that have a reason to stay are more likely to have one too.
-        if len(steps) < _STEPS or 2 * sum(cohorts[cohort] for cohort in stayed) < self._size(1, last):
+        if len(steps) < _STEPS or size < _LEAST_IN_STEPS or 2 * size < self._size(1, last):
             return None
         return stayed[0], stayed[-1]
 
