@@ -61,6 +61,10 @@ class Locks(Kind, Lender):
         if running_loop() is None:
             self._profiler.stop()
 
+    def recorded_loans(self) -> Iterable[Loan]:
+        """Those whose `acquire` was seen. It is far cheaper than `loans`, which also reads every stack."""
+        return self._holds.loans()
+
     def loans(self) -> Iterable[Loan]:
         recorded = set()
         for loan in self._holds.loans():
