@@ -24,7 +24,7 @@ class State(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Phase:
+class _ServicePhase:
     state: State
     run: ServiceRun | None = None  # None when STOPPED or FAILED
     request: StopRequest | None = None  # while STARTING, a stop that is to follow
@@ -35,7 +35,7 @@ class Lifecycle:
     """The state machine. A caller that loses a swap reads the phase again and decides anew."""
 
     def __init__(self) -> None:
-        self.phase = _Phase(State.STOPPED)
+        self.phase = _ServicePhase(State.STOPPED)
         # A parent, or run(). Each is called with the error when the service fails, and with None when a stop begins.
         self.watchers: dict[object, Watcher] = {}
         # Re-entrant: garbage collection can close an unfinished start(), which swaps, while this thread holds it.
@@ -50,7 +50,7 @@ class Lifecycle:
         phase = self.phase
         return phase.run.error if phase.run else phase.error
 
-    def _swap(self, expected: _Phase, new: _Phase) -> bool:
+    def _swap(self, expected: _ServicePhase, new: _ServicePhase) -> bool:
         with self._lock:
             if self.phase is not expected:
                 return False
@@ -63,7 +63,7 @@ class Lifecycle:
             run = phase.run
             if run is None:
                 run = ServiceRun(service, self._failed, self._finished)
-                if self._swap(phase, _Phase(State.STARTING, run)):
+                if self._swap(phase, _ServicePhase(State.STARTING, run)):
                     await self._run_on_start(run)
                     return True
             elif run.loop.is_closed():
@@ -104,7 +104,7 @@ class Lifecycle:
     def _leave_starting(self, run: ServiceRun) -> None:
         while (phase := self.phase).run is run:
             state = State.RUNNING if run.came_up and phase.request is None else State.STOPPING
-            if self._swap(phase, _Phase(state, run, phase.request)):
+            if self._swap(phase, _ServicePhase(state, run, phase.request)):
                 run.started.set()
                 if state is State.STOPPING:
                     self._begin_stop(run)
@@ -167,10 +167,10 @@ class Lifecycle:
         if failed and error is not None:
             raise error
 
-    def _request_stop(self, phase: _Phase, run: ServiceRun, request: StopRequest) -> bool:
+    def _request_stop(self, phase: _ServicePhase, run: ServiceRun, request: StopRequest) -> bool:
         if phase.state is State.STARTING:
-            return self._swap(phase, _Phase(State.STARTING, run, request))
-        if not self._swap(phase, _Phase(State.STOPPING, run, request)):
+            return self._swap(phase, _ServicePhase(State.STARTING, run, request))
+        if not self._swap(phase, _ServicePhase(State.STOPPING, run, request)):
             return False
         self._begin_stop(run)
         return True
@@ -183,11 +183,11 @@ class Lifecycle:
         for watcher in self.watchers.copy().values():
             watcher(error)
 
-    def _take_over(self, phase: _Phase, dead: ServiceRun, request: StopRequest) -> ServiceRun | None:
+    def _take_over(self, phase: _ServicePhase, dead: ServiceRun, request: StopRequest) -> ServiceRun | None:
         """Stop, on the caller's loop, a run whose own loop has closed: on_stop and its children's stops are left."""
         run = ServiceRun(dead.service, self._failed, self._finished)
         run.came_up, run.owes_on_stop, run.error, run.failed = dead.came_up, dead.owes_on_stop, dead.error, dead.failed
-        if not self._swap(phase, _Phase(State.STOPPING, run, request)):
+        if not self._swap(phase, _ServicePhase(State.STOPPING, run, request)):
             return None
         run.take_over(dead)
         self._begin_stop(run)
@@ -201,7 +201,7 @@ class Lifecycle:
     def _finished(self, run: ServiceRun) -> None:
         phase = self.phase
         # This swap cannot lose: while a run's loop is open, only that loop leaves STOPPING.
-        self._swap(phase, _Phase(State.FAILED if run.failed else State.STOPPED, error=run.error))
+        self._swap(phase, _ServicePhase(State.FAILED if run.failed else State.STOPPED, error=run.error))
         run.ended.set()
         if not (phase.request and phase.request.awaited):
             run.log_stop_error()
