@@ -70,7 +70,7 @@ def test_a_sites_fields():
 def test_flags_and_ini_keys(project):
     text = project.python("-m", "pytest", "-p", "leakguard", "--help").output
     keys = {"scope", "mode", "grace", "kinds", "callers", "exemptions", "json", "markdown", "strict"}
-    keys |= {"blocking", "resources", "sweeps"}
-    switches = {"probe", "baseline", "baseline-paths", "prune"}
+    keys |= {"blocking", "resources", "sweeps", "cancel", "hang"}
+    switches = {"probe", "baseline", "baseline-paths", "prune", "repeat", "replay"}
     assert set(re.findall(r"^  leakguard_(\w+)", text, re.MULTILINE)) == keys
     assert set(re.findall(r"^  --leakguard-([\w-]+)", text, re.MULTILINE)) == keys | switches

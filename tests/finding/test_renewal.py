@@ -218,6 +218,7 @@ def test_a_job_that_its_done_callback_submits_again(project, turns):
         def test_it():
             loop, pool = asyncio.new_event_loop(), concurrent.futures.ThreadPoolExecutor(1)
             loop.set_default_executor(pool)
+            loop.run_until_complete(asyncio.sleep(0))
 
             def again(_):
                 started = threading.Event()

@@ -42,7 +42,7 @@ def test_every_way_of_ending_a_loop(project, factory):
         async def test_plugin():
             await forget()
     """)
-    result = project.run()
+    result = project.run("--leakguard-kinds=task")
     tests = ["test_close[forget]", "test_never_closed", "test_plugin", "test_runner[forget]", "test_unittest"]
     assert result.blamed == [(test, "Pump.drain") for test in tests]
     assert {leak["created_by"]["function"] for leak in result.leaks} == {"workers.Pump.start"}
@@ -163,7 +163,7 @@ def test_collected_while_pending_even_if_gather_silenced_it(project):
             del loop
             gc.collect()
     """)
-    result = project.run()
+    result = project.run("--leakguard-kinds=task")
     assert [leak["function"] for leak in result.leaks] == ["test_it.stuck"] * 2
     assert all("garbage-collected" in leak["judged"] for leak in result.leaks)
     assert not result.marked("failure")
@@ -265,7 +265,7 @@ def test_a_grace_of_zero_runs_ready_callbacks_and_waits_for_nothing(project):
             pump.task.cancel()
 
         async def a_while():
-            await asyncio.sleep(20)
+            await asyncio.sleep(0.5)
 
         async def test_needs_a_wait():
             kept.append(asyncio.create_task(a_while()))

@@ -170,7 +170,7 @@ def test_a_thread_that_raises_during_the_grace_is_noted(project):
                 raise LookupError("no such printer")
             threading.Thread(target=give_up).start()
     """)
-    result = project.run("--leakguard-grace=30")
+    result = project.run("--leakguard-grace=30", "--leakguard-kinds=thread")
     assert (result.status, result.leaks) == (0, [])
     assert "raised during the grace: LookupError: no such printer" in result.output
 

@@ -6,8 +6,9 @@ from leakguard import _values as values
 
 
 def test_default_and_all_stand_for_lists_of_kinds():
-    assert values.kinds("kinds", "default, timer") == {"task", "thread", "process", "timer"}
-    everything = {"task", "thread", "process", "timer", "resource", "exception", "unawaited", "blocking"}
+    default = {"task", "thread", "process", "resource", "exception", "unawaited", "lock"}
+    assert values.kinds("kinds", "default, timer") == default | {"timer"}
+    everything = default | {"blocking", "file"}
     assert values.kinds("kinds", "all") == everything
     assert values.kinds("kinds", ["all", "socket"]) == everything | {"socket"}
 
@@ -81,7 +82,7 @@ def test_a_native_toml_value_of_the_wrong_type_is_refused(project, line, message
 
 def test_lists_in_ini_options_draw_no_warning(project):
     (project.root / "pytest.ini").unlink()
-    table = "[tool.pytest.ini_options]\nleakguard_kinds = ['task', 'timer']\nleakguard_resources = ['a.B', 'c.D']\n"
+    table = "[tool.pytest.ini_options]\nleakguard_kinds = ['task', 'timer']\nleakguard_resources = ['shelve.Shelf', 'wave.Wave_read']\n"
     project.write("pyproject.toml", table)
     project.write("test_it.py", "def test_it(): pass")
     assert "(off: thread, process, " in project.python("-W", "error", "-m", "pytest", "-p", "leakguard").output

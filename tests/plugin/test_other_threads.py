@@ -26,7 +26,7 @@ def test_the_ledger_can_be_read_while_it_is_rewritten(project):
     from leakguard._core.ledger import Origin, Table
 
     def test_it():
-        table, things = Table(None), [Pump() for _ in range(40)]
+        table, things = Table(), [Pump() for _ in range(40)]
         def rewrite():  # the size stays, so a dict's iterator does not notice
             for thing in things[:13]:
                 table.add(id(thing), Origin.without_site(thing, ()))
@@ -48,7 +48,7 @@ def test_newcomers_do_not_hide_what_is_due(project):
     from leakguard._core.ledger import Origin, Table
 
     def test_it():
-        table, due, others = Table(None), Pump(), []
+        table, due, others = Table(), Pump(), []
         def add():
             if len(others) < 200:
                 others.append(thing := Pump())
@@ -129,7 +129,7 @@ def test_a_collection_does_not_let_a_thread_leave_the_frames_that_are_being_read
             if threading.get_ident() != thread.ident:
                 time.sleep(0)
 
-        with leakguard.find_leaks(kinds=["blocking"]), leakguard.Monitor(interval=None) as monitor:
+        with leakguard.find_leaks(kinds=["blocking"]), leakguard.Monitor(interval=None, blocking=None) as monitor:
             (thread := threading.Thread(target=asyncio.run, args=[churn()], daemon=True)).start()
             gc.callbacks.append(let_it_run)
             for threshold in [*range(1, 25)] * 4:
@@ -167,7 +167,7 @@ def test_a_thread_may_take_a_loop_that_the_grace_is_running(project, library, th
             loop.call_soon(in_grace)
             taker.start()
     """)
-    result = project.run("--leakguard-grace=30", "--leakguard-scope=test")
+    result = project.run("--leakguard-grace=30", "--leakguard-scope=test", "--leakguard-kinds=thread")
     assert (result.status, result.report["run"]["raised"]) == (0, [])
 
 

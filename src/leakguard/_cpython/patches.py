@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import importlib.util
-import operator
+import pkgutil
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -140,7 +140,7 @@ class _BuiltIn(staticmethod):  # type: ignore[type-arg]
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ([vars(self.__func__)["__wrapped__"]], 0)  # the original
+        return pkgutil.resolve_name, (f"{self.__func__.__module__}:{self.__func__.__name__}",)
 
 
 class _Loader:

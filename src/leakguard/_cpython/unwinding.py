@@ -16,16 +16,21 @@ _NO_NEXT = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FO
 _JOINS = ("TaskGroup.__aexit__", "TaskGroup._aexit", "_wait", "wait_for", "_cancel_and_wait")
 
 
+def awaits_of(task: Any) -> list[tuple[CodeType, int]]:
+    """The code and offset of each await that a suspended task is in, outermost first."""
+    awaits, coroutine = [], task.get_coro()
+    while type(coroutine) is CoroutineType and (frame := coroutine.cr_frame) is not None:
+        awaits.append((frame.f_code, frame.f_lasti))
+        coroutine = coroutine.cr_await
+    return awaits
+
+
 class Cancelled:
     """Notes where a task waits, just before it is cancelled."""
 
     def __init__(self, task: Any) -> None:
         self._task = weakref.ref(task)
-        self._awaits: list[tuple[CodeType, int]] = []
-        coroutine = task.get_coro()
-        while type(coroutine) is CoroutineType and (frame := coroutine.cr_frame) is not None:
-            self._awaits.append((frame.f_code, frame.f_lasti))
-            coroutine = coroutine.cr_await
+        self._awaits = awaits_of(task)
 
     def is_cleaning_up(self) -> bool:
         """Whether it is handling its cancellation, or has moved on to code that cannot lead back to where it was.

@@ -21,12 +21,14 @@ class Sleepers:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._suspensions: dict[int, timers.Suspension] = {}  # by the id of the loop
-        self._waiters: dict[int, Any] = {}  # by serial, the future that each task awaited at the start
+        self._waited_at: dict[int, object] = {}  # by serial: where each task that was waiting at the start was
 
     def keep_asleep(self, on: Iterable[Any]) -> None:
         for loop in on:
             self._suspensions[id(loop)] = timers.Suspension(loop)
-            self._waiters |= {origin.serial: tasks.waiter_of(task) for task, origin in pending_on(self._session, loop)}
+            for task, origin in pending_on(self._session, loop):
+                if tasks.waiter_of(task) is not None:
+                    self._waited_at[origin.serial] = unwinding.awaits_of(task)
 
     def run_once(self, loop: Any) -> bool:
         """Run one iteration of a loop. False if it cannot be run."""
@@ -60,5 +62,5 @@ class Sleepers:
         """It is cancelled. Or what it awaited has come, such as its peer's end of file, and it is on its way out."""
         if task.cancelling() or origin.is_cleanup:
             return True
-        waiter = self._waiters.get(origin.serial)
-        return waiter is not None and waiter is not tasks.waiter_of(task) and not unwinding.is_repeating(task)
+        before = self._waited_at.get(origin.serial)
+        return before is not None and before != unwinding.awaits_of(task) and not unwinding.is_repeating(task)
