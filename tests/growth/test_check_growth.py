@@ -9,6 +9,7 @@ import itertools
 import logging
 import sys
 import threading
+import types
 import weakref
 from unittest import mock
 
@@ -30,7 +31,7 @@ class Request:
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     """Our own suite has imported a great deal, and each call would index it and collect it."""
-    monkeypatch.setattr(scene, "is_library", lambda module: module == "decimal")
+    monkeypatch.setattr(scene, "is_library", lambda module: module == "library")
     monkeypatch.setattr(scene, "modules_in", lambda holds: frozenset([__name__]))
     monkeypatch.setattr(rounds, "_QUICK_PACE", 0)
     monkeypatch.setattr(rounds, "_SLOW_PACE", 0.01)
@@ -145,6 +146,13 @@ async def test_a_timers_copied_context_is_followed():
     assert leak.left.endswith("asyncio.get_running_loop()._scheduled[…]._context[current] → Request")
     for timer in timers:
         timer.cancel()
+
+
+async def test_a_librarys_container_goes_by_its_shortest_name(monkeypatch):
+    monkeypatch.setitem(sys.modules, "library", library := types.ModuleType("library"))
+    library.jobs, site = [], Site()
+    site.last = types.SimpleNamespace(jobs=library.jobs)
+    assert [leak.held_by for leak in await found(lambda: site.last.jobs.append(1))] == ["library.jobs"]
 
 
 async def test_the_line_is_found_on_another_thread():

@@ -40,6 +40,12 @@ HOLDERS = {
         def layer(app): return type("Layer", (types.SimpleNamespace,), {})(app=app)
         kept = layer(layer(layer(lost)))
     """,
+    "shop.app.state.jobs": "import fastapi; app = fastapi.FastAPI(); app.state.jobs = [lost]",
+    "shop.app['shop.jobs']": """
+        from aiohttp import web
+        app = web.Application()
+        app[web.AppKey("jobs", list)] = [lost]
+    """,
     "shop.kept.__self__": "kept = types.MethodType(print, lost)",
     "shop.kept.args": "kept = functools.partial(print, lost)",
     "shop.kept.__defaults__": "def kept(request=lost): pass",

@@ -80,6 +80,9 @@ APP = """
         def connect(self):
             self.sockets.extend(socket.socketpair())
 
+        def remind(self):
+            asyncio.get_running_loop().call_later(3600, self.listen)
+
         def offload(self):
             threading.Thread(target=self.closing.wait).start()
 
@@ -215,6 +218,12 @@ def test_what_the_test_itself_piles_up_is_no_finding(shop):
     assert "1 test not tried: it passes only once in a process\n  test_it.py::test_only_once" in result.output
     assert "was compared\n  test_it.py::test_first_page" in result.output
     assert result.output.count("not tried:") == 2
+
+
+def test_a_timer_that_a_fixture_sets_again_and_again_is_found(shop):
+    shop.tests(FIXTURES + "\n    async def test_reminds(site): site.remind()")
+    (leak,) = shop.run("--leakguard-repeat").leaks
+    assert (leak["held_by"], leak["origin"]["function"]) == ("asyncio.get_running_loop()._scheduled", "app.Site.remind")
 
 
 def test_a_finding_is_replayed_excused_and_pruned(shop):

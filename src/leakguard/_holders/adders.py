@@ -65,7 +65,8 @@ class Adders:
     def _locate(self, frame: FrameType | None) -> Adder | None:
         """What lies beyond a loop's callback, or beyond pytest, has no part in this."""
         own, is_direct = [], True
-        while frame is not None and (role := role_of(frame)) < LOOP:
+        # The code that runs a loop's handles has the role LOOP, and so do their constructors.
+        while frame is not None and ((role := role_of(frame)) < LOOP or frame.f_code.co_name == "__init__"):
             if self._is_own(frame.f_code.co_filename):
                 own.append(frame)
             elif role == USER and not own:

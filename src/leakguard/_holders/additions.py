@@ -10,7 +10,7 @@ from leakguard._holders import hooks
 from leakguard._holders.adders import Adder
 from leakguard._holders.paths import ITEMS, Trail
 from leakguard._holders.roots import Root
-from leakguard._holders.scene import Region
+from leakguard._holders.scene import Region, Scene
 from leakguard._holders.walk import Walk
 
 _NEWEST = 20  # items that stand for all that a round adds
@@ -27,10 +27,12 @@ class Added(NamedTuple):
 class Addition:
     """It holds the new objects, so it is closed as soon as they have been judged."""
 
-    def __init__(self, key: str, region: Region, adder: Adder | None) -> None:
+    def __init__(self, key: str, scene: Scene, region: Region, adder: Adder | None) -> None:
         self.key, self.region, self.adder = key, region, adder
         self.trail = trail = region.latest.trails[key]
-        self.path = trail.holder.spell()
+        shorter = scene.modules.shorter_path(trail.holder) if trail.is_items else None
+        self.path = shorter or trail.holder.spell()
+        self.is_in_library = shorter is not None or region is scene.libraries
         self.number = trail.count - (before.count if (before := region.earlier.trails.get(key)) else 0)
         items = list(itertools.islice(_members(trail), _MOST_SEARCHED))
         new = [each for each in items if id(type(each)) not in hooks.ATOMS and not self.is_old(each)]

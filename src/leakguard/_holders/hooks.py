@@ -8,6 +8,7 @@ import asyncio
 import collections
 import functools
 import gc
+import itertools
 import re
 import sys
 import types
@@ -38,7 +39,9 @@ SCHEDULERS = frozenset({"asyncio", "threading", "subprocess", "multiprocessing",
 _BOUND = re.compile(r"(?:max_?(?:size|len|length|entries|items)|capacity)$", re.IGNORECASE)
 _LRU_CACHE = type(functools.cache(print))
 _FINALIZERS = vars(weakref.finalize)["_registry"]
-_MRO, _NAMESPACE, _FLAGS = (vars(type)[name].__get__ for name in ("__mro__", "__dict__", "__flags__"))
+_MRO, _NAMESPACE, _FLAGS, _QUALNAME = (
+    vars(type)[name].__get__ for name in ("__mro__", "__dict__", "__flags__", "__qualname__")
+)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _SEQUENCES = (list, tuple, collections.deque)
 _FRAMES = (types.FrameType, types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType)
@@ -56,6 +59,8 @@ _GETTERS: dict[type, dict[str, str]] = {
     asyncio.Task: {"_coro": ".get_coro()", "_fut_waiter": "._fut_waiter"},
 }
 _METADATA = {"__annotations__", "__orig_bases__", "__parameters__", "__slots__", "__dataclass_fields__"}
+# Web frameworks keep an application's state in a dict called `_state`. These spell its keys as their users do.
+_STATES = {"starlette.datastructures.State": ".{}", "aiohttp.web_app.Application": "[{!r}]"}
 _LOOP_ATTRIBUTES = ("_scheduled", "_ready", "_selector", "_signal_handlers", "_default_executor")
 
 Named = list[tuple[str, object]]
@@ -169,6 +174,13 @@ def _attributes(namespace: dict[Any, object]) -> Named:
     return [("." + name, value) for name, value in namespace.items() if type(name) is str and name not in _METADATA]
 
 
+def _state_entries(named: Named, label: str) -> Named:
+    state = dict(named).get("._state")
+    entries = list(itertools.islice(state.items(), 100)) if type(state) is dict else []
+    names = (key if type(key) is str else stored(key, "_name") for key, _ in entries)  # aiohttp's `AppKey`
+    return [(label.format(name), value) for name, (_, value) in zip(names, entries, strict=True) if type(name) is str]
+
+
 def _entries(mapping: dict[object, object]) -> Iterator[object]:
     for key, value in reversed(dict.items(mapping)):
         yield value
@@ -248,12 +260,14 @@ class _Layout:
         self._container = next((base for base in (dict, set, frozenset, *_SEQUENCES) if issubclass(cls, base)), None)
         self._is_compiled = False
         self._unnamed = "._callbacks" if issubclass(cls, asyncio.Future) else None
+        self._state_label: str | None = None
         for base in _MRO(cls)[:-1]:
             self._add(base)
 
     def _add(self, base: type) -> None:
         namespace = _NAMESPACE(base).copy()
         self._is_compiled |= _FLAGS(base) & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE
+        self._state_label = self._state_label or _STATES.get(f"{module_of_class(base)}.{_QUALNAME(base)}")
         spellings = next((spelled for known, spelled in _GETTERS.items() if known is base), {})
         for name, descriptor in namespace.items():
             if type(descriptor) is types.MemberDescriptorType and name not in ("__dict__", "__weakref__"):
@@ -275,6 +289,8 @@ class _Layout:
                 named.append((label, getter(thing)))
             except (AttributeError, RuntimeError):  # an empty slot, or a future that was never initialised
                 continue
+        if self._state_label is not None:
+            named = _state_entries(named, self._state_label) + named
         if self._container is not None:
             return References(named, self._items(self._container, thing))
         if not self._is_compiled:

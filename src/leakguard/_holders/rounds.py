@@ -96,7 +96,7 @@ class Rounds:
     def _is_candidate(self, key: str) -> bool:
         if (region := self._scene.region_of(key)) is None:
             return False
-        addition = Addition(key, region, None)
+        addition = Addition(key, self._scene, region, None)
         try:
             return self._judgement.is_candidate(addition)
         finally:
@@ -111,7 +111,7 @@ class Rounds:
             yield from self._run(1)
         still = grown_since(before, self._scene.measure())
         additions = [
-            Addition(key, region, adders.of(key))
+            Addition(key, self._scene, region, adders.of(key))
             for key, region in regions.items()
             if key in still and key in region.latest.trails
         ]

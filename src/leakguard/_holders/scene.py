@@ -106,6 +106,7 @@ class Modules:
         self._loaded = 0
         self._unset: list[tuple[str, dict[str, Any], str]] = []  # a library may make its container on first use
         self._containers: dict[int, Root] = {}
+        self._depths: dict[int, int] = {}
         self._sizers: list[Callable[[], int]] = []
         self._sizes: list[int] = []
 
@@ -141,8 +142,15 @@ class Modules:
                 for thing in trail.objects:
                     if id(thing) not in self._containers and (sizer := hooks.sizer(thing)) is not None:
                         self._containers[id(thing)] = Root(name, thing)
+                        self._depths[id(thing)] = trail.depth
                         self._sizers.append(sizer)
                         self._sizes.append(sizer())
+
+    def shorter_path(self, trail: Trail) -> str | None:
+        """A library's own name for the container on this path, if that has fewer steps."""
+        if len(trail.objects) == 1 and self._depths.get(key := id(trail.objects[0]), trail.depth) < trail.depth:
+            return self._containers[key].name
+        return None
 
     def grown(self) -> Iterator[Root]:
         """The libraries' containers that are larger than at the last call, or than when they were indexed."""
@@ -158,7 +166,7 @@ class Scene:
     """All that one series of rounds watches: the modules, then the `given` roots, then what grows in libraries."""
 
     def __init__(self, modules: Modules, given: Callable[[], Iterable[Root]] = tuple) -> None:
-        self._modules = modules
+        self.modules = modules
         self._suspects: dict[int, Root] = {}
         self.given = Region(given, lambda module: False, modules.region)
         self.libraries = Region(self._suspects.values, lambda module: False, self.given)
@@ -167,9 +175,9 @@ class Scene:
 
     def measure(self) -> dict[str, int]:
         """The size of each container and chain, by its key."""
-        self._suspects.update({id(root.thing): root for root in self._modules.grown()})
+        self._suspects.update({id(root.thing): root for root in self.modules.grown()})
         surveys = [region.survey() for region in self.regions]
-        self.is_whole &= self._modules.is_whole and all(survey.walk.is_whole for survey in surveys)
+        self.is_whole &= self.modules.is_whole and all(survey.walk.is_whole for survey in surveys)
         sizes = {key: trail.count for survey in surveys for key, trail in survey.trails.items()}
         return sizes | {PATHS: sum(survey.paths for survey in surveys)}
 
@@ -178,7 +186,7 @@ class Scene:
 
     def close(self) -> None:
         # What a library's container has gained may be what the next series adds to.
-        self._modules.note(self.libraries.trails())
+        self.modules.note(self.libraries.trails())
         self.given.close()
         self.libraries.close()
         self._suspects.clear()

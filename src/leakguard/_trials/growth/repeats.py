@@ -45,7 +45,7 @@ class Notes(NamedTuple):
 
 def repeat_whole(rerun: Rerun, spec: Repeat, modules: Modules, index: Callable[[], None]) -> Result:
     scene = Scene(modules)
-    series = _Series(rerun, Rounds(scene, WholeRules(rerun, scene, spec.settled), index, spec.proven), _NOT_TWICE)
+    series = _Series(rerun, Rounds(scene, WholeRules(rerun, spec.settled), index, spec.proven), _NOT_TWICE)
     series.play(rerun.run)
     return series.result()
 
@@ -53,7 +53,7 @@ def repeat_whole(rerun: Rerun, spec: Repeat, modules: Modules, index: Callable[[
 def repeat_body(rerun: Rerun, spec: Repeat, modules: Modules) -> Result:
     given: dict[str, object] = {}
     scene = Scene(modules, lambda: _fixture_roots(rerun, given, spec.test_file))
-    rules = BodyRules(rerun, scene, spec.settled, spec.leaked_at)
+    rules = BodyRules(rerun, spec.settled, spec.leaked_at)
     series = _Series(rerun, Rounds(scene, rules, modules.index, spec.proven), _BODY_NOT_TWICE)
 
     def body(call: Callable[[], bool], fixtures: Mapping[str, object]) -> None:

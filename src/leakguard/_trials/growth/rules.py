@@ -10,7 +10,6 @@ from leakguard._cpython.places import Place
 from leakguard._holders import activity, hooks
 from leakguard._holders.additions import Addition, neighbours
 from leakguard._holders.rounds import Growth
-from leakguard._holders.scene import Scene
 from leakguard._kinds.resource import Resources
 from leakguard._model import Frame
 from leakguard._trials import Rerun
@@ -21,8 +20,8 @@ _CALLBACK_DEPTH = 2  # further inside an item, a callback is more likely a part 
 class WholeRules:
     """For whole rounds: whatever product code's modules hold, and what product code feeds to a library's."""
 
-    def __init__(self, rerun: Rerun, scene: Scene, settled: frozenset[str]) -> None:
-        self._rerun, self._scene, self._settled = rerun, scene, settled
+    def __init__(self, rerun: Rerun, settled: frozenset[str]) -> None:
+        self._rerun, self._settled = rerun, settled
         self._is_product = rerun.is_product
         self.is_own = functools.cache(rerun.watch.own.holds)
 
@@ -35,7 +34,7 @@ class WholeRules:
         is_fed = adder is not None and any(map(self._is_product, adder.files))
         if adder is not None and adder.is_direct and not is_fed and not addition.is_in_cache:
             return None  # the test itself puts them there
-        if addition.region is self._scene.libraries and not is_fed and not self._holds_product(addition):
+        if addition.is_in_library and not is_fed and not self._holds_product(addition):
             return None
         return self._growth(addition, adder.place if adder else self._started_at(addition))
 
@@ -63,8 +62,8 @@ class WholeRules:
 class BodyRules(WholeRules):
     """Inside fixtures: only the tasks, threads, processes, resources and callbacks that product code started."""
 
-    def __init__(self, rerun: Rerun, scene: Scene, settled: frozenset[str], leaked_at: frozenset[Frame]) -> None:
-        super().__init__(rerun, scene, settled)
+    def __init__(self, rerun: Rerun, settled: frozenset[str], leaked_at: frozenset[Frame]) -> None:
+        super().__init__(rerun, settled)
         self._leaked_at = leaked_at
 
     def is_candidate(self, addition: Addition) -> bool:
@@ -77,7 +76,7 @@ class BodyRules(WholeRules):
         lines = [place for place in (added_at, started_at) if place is not None]
         if not lines or not all(self._is_product(place.code.co_filename) for place in lines):
             return None  # as where a factory fixture lists what the test has made, to stop it later
-        if not activity.is_schedulers(addition.trail):
+        if addition.is_in_library or not activity.is_schedulers(addition.trail):
             return self._growth(addition, added_at or started_at)
         is_reported = self._rerun.watch.frames.of(lines[-1]) in self._leaked_at
         return None if is_reported or not self._serves_fixture(addition) else self._growth(addition, lines[-1])
