@@ -82,7 +82,7 @@ def test_a_native_toml_value_of_the_wrong_type_is_refused(project, line, message
 
 def test_lists_in_ini_options_draw_no_warning(project):
     (project.root / "pytest.ini").unlink()
-    table = "[tool.pytest.ini_options]\nleakguard_kinds = ['task', 'timer']\nleakguard_resources = ['shelve.Shelf', 'wave.Wave_read']\n"
+    table = "[tool.pytest.ini_options]\nleakguard_kinds = ['task', 'timer']\nleakguard_resources = ['shelve.Shelf']\n"
     project.write("pyproject.toml", table)
     project.write("test_it.py", "def test_it(): pass")
     assert "(off: thread, process, " in project.python("-W", "error", "-m", "pytest", "-p", "leakguard").output

@@ -37,7 +37,11 @@ class Sleepers:
         with suspension.suspending(lambda: self._may_fire(loop)):
             return loops.run_once(loop)
 
-    def end(self) -> None:
+    def end(self, closing: Any = None) -> None:
+        """On a `closing` loop, the time that the verdict took does not count either."""
+        if (suspension := self._suspensions.get(id(closing))) is not None and loops.is_idle(closing):
+            with suspension.suspending(lambda: self._may_fire(closing)):
+                pass
         for suspension in self._suspensions.values():
             suspension.end()
 

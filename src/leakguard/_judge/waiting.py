@@ -55,7 +55,7 @@ def _wait(docket: Docket, suspects: list[Suspect]) -> None:
         raise
     finally:
         grace.end()
-        sleepers.end()
+        sleepers.end(docket.loop)
 
 
 def _loops_to_run(docket: Docket, suspects: list[Suspect]) -> list[Any]:
