@@ -127,6 +127,7 @@ def test_a_hang_reaches_every_format_and_is_no_all_clear(report, cause):
     (text, (annotation,)), (markdown, _) = report(RUN, record), report(RUN, record, flags=["--format=markdown"])
     assert annotation.startswith("::error file=bank.py,line=11,")
     assert "waits at bank.py:11" in annotation
+    assert "    Bank.save waits at bank.py:11" in text
     assert "      Bank.save waits at bank.py:11" in markdown
     assert all(line.startswith("    ") for line in markdown if "<img" in line or "```" in line)
     assert "leaks" not in text[-1] + markdown[0]
