@@ -40,10 +40,11 @@ def conduct(runner: TrialRunner) -> None:
     is_repeated = runner.level == "repeated" if runner.replay is None else ":repeated:" in runner.replay
     agenda = _survey(runner, is_repeated)
     total, number = sum(len(targets) for _, targets in agenda), 0
+    never_undone: set[object] = set()  # what an ordinary exception has been seen to leave too
     for test, targets in agenda:
         for plan in _rehearse(runner, test, _Rehearsing(is_repeated, targets)):
             runner.progress(f"cancelling at await {(number := number + 1)} of {total}")
-            _try(runner, test, plan, is_repeated)
+            _try(runner, test, plan, is_repeated, never_undone)
     if runner.replay is not None and not runner.log.counts[runner.kind]:
         for test in runner.tests:
             runner.skip(test, "the trial to replay was not found; has the code changed?")
@@ -91,11 +92,14 @@ def _rehearse(runner: TrialRunner, test: PassedTest, spec: _Rehearsing) -> list[
     return plans
 
 
-def _try(runner: TrialRunner, test: PassedTest, plan: Plan, is_repeated: bool) -> None:
+def _try(runner: TrialRunner, test: PassedTest, plan: Plan, is_repeated: bool, never_undone: set[object]) -> None:
     if plan.target.place.is_again and not plan.owes:
         return  # it would only repeat the trial of the loop's first pass
-    if plan.could_undo:
+    is_spoiled = False
+    if not plan.kept <= never_undone:
         for failed in runner.run(test, _Rehearsing(is_repeated, [plan.target], fails=True)).notes or ():
+            never_undone |= plan.kept & failed.kept
+            is_spoiled = bool(failed.kept - plan.kept)  # the exception has left something
             plan = plan._replace(duties={**failed.duties, **plan.duties})
     is_worth_waiting = plan.arrives and bool(plan.duties or plan.seconds < _SLOW)
     moments: list[Moment] = ["waiting", "arrived"] if is_worth_waiting else ["waiting"]
@@ -103,12 +107,13 @@ def _try(runner: TrialRunner, test: PassedTest, plan: Plan, is_repeated: bool) -
         name = f"{_name_of(plan.target.place)}:{'repeated' if is_repeated else 'once'}:{moment}"
         if runner.replay in (None, "", name):
             spec = Cancel(plan, is_repeated, moment, frozenset(runner.reported))
-            result = runner.run(test, spec)
+            result, is_spoiled = runner.run(test, spec, fresh=is_spoiled), False
             runner.count(test, result)
             runner.report(test, spec, result, name, key_of)
 
 
 def perform(rerun: Rerun, spec: _Surveying | _Rehearsing | Cancel) -> Result:
+    rerun.watch.kinds = KINDS - {"lock"}  # its loans are still recorded, and its own costly checks are off
     if isinstance(spec, Cancel):
         return _cancel(rerun, spec)
     if isinstance(spec, _Surveying):
@@ -120,7 +125,7 @@ def perform(rerun: Rerun, spec: _Surveying | _Rehearsing | Cancel) -> Result:
     if not (passed or spec.fails):
         return Result(untried=FAILED, spoiled=True)
     plans = rehearsal.plans()
-    return Result(untried=_UNREACHED if len(plans) < len(spec.targets) else None, spoiled=spec.fails, notes=plans)
+    return Result(untried=_UNREACHED if len(plans) < len(spec.targets) else None, notes=plans)
 
 
 def _cancel(rerun: Rerun, spec: Cancel) -> Result:

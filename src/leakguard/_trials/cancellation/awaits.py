@@ -88,9 +88,9 @@ def is_in_handler(file: str, line: int) -> bool:
     return any(_spans(body, line) for body in bodies)
 
 
-def empties(frame: FrameType, name: str) -> bool:
-    """Whether the frame's function empties the container of that name, as a flush or a drain does."""
-    code, name = frame.f_code, re.escape(name)
+def empties(code: CodeType, name: str) -> bool:
+    """Whether the function empties the container of that name, as a flush or a drain does."""
+    name = re.escape(name)
     last = max(filter(None, (line for _, _, line in code.co_lines())), default=0)
     text = "\n".join(_source(code.co_filename).decode(errors="replace").split("\n")[code.co_firstlineno - 1 : last])
     empty = r"(\[\]|\{\}|(set|list|dict|deque)\(\))"

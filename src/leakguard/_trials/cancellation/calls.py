@@ -1,17 +1,19 @@
 """Follows single calls of product coroutines, and notes what each takes in its own steps."""
 
 import collections
-from collections.abc import Iterator, Mapping
-from types import FrameType
+from collections.abc import Iterator
+from types import CodeType, FrameType
 from typing import Any
 
+from leakguard._core.kind import Loan
 from leakguard._core.ledger import Origin, next_serial
 from leakguard._cpython.places import Place
 from leakguard._cpython.real import get_ident
 from leakguard._kinds._executors import Jobs
 from leakguard._trials import Rerun
 from leakguard._trials.cancellation import hooks, takings
-from leakguard._trials.cancellation.state import Reach, Slot
+from leakguard._trials.cancellation.reach import Reach
+from leakguard._trials.cancellation.state import Reading, Slot, State, changes
 from leakguard._trials.cancellation.takings import Borrowed, Started, StateTaking, Taking
 from leakguard._trials.cancellation.tracing import Listener
 
@@ -29,49 +31,53 @@ class Call:
 
     def __init__(self, rerun: Rerun, frame: FrameType, labels: frozenset[str] | None) -> None:
         self.frame, self.task = frame, hooks.running_task()
-        self.reach = Reach(frame, rerun.watch.own.holds, labels)
+        self.reach = Reach(frame, rerun.watch.own.holds)
         self.held: dict[object, Taking] = {}  # by identity: what it has taken, and has not given back
         self.given_back: list[Taking] = []
         self.thread: int | None = None  # set while it runs
         self.waits_at: Place | None = None
         self.is_over = False
+        self.has_run: set[CodeType] = {frame.f_code}  # with the functions that it has called, while lines are traced
         self._rerun, self._session = rerun, rerun.session
         self._line = self._own_line = Place.of(frame)  # the first may be a callee's
-        self._numbers: Mapping[Slot, float] = {}
+        self._state = State(self.reach.namespaces, labels)
+        self._reading: Reading | None = None  # set while it runs
         self._changes: dict[Slot, float] = {}
         self._readings = 0
         self._since = self._step_since = next_serial()
         self._started: dict[int, Started] = {}  # by serial
-        self._loans = collections.Counter(map(takings.key_of, takings.loans(self._session)))
+        self._loans: collections.Counter[object] = collections.Counter(
+            map(takings.key_of, takings.loans(self._session))
+        )
 
     def resume(self) -> None:
         if self.thread is None:
             self.thread, self.task, self._step_since = get_ident(), hooks.running_task(), next_serial()
-            if self._readings < _MOST_READINGS:
-                self._numbers = self.reach.read()
-                self._read_things()
+            if self._reading is None:
+                self._reading = self._state.read()
 
     def reach_line(self, frame: FrameType) -> None:
         if self._readings < _MOST_READINGS // 2:
             self._read_state()
         self._line, self._own_line = Place.of(frame), Place.of(self.frame)
 
-    def pause(self, *, is_last: bool = False) -> None:
+    def pause(self, loans: list[Loan], *, is_last: bool = False) -> None:
         if self.thread is not None and (is_last or self._readings < _MOST_READINGS):
             self._read_state()
-            self._read_things()
+            self._read_things(loans)
+            if is_last or self._readings < _MOST_READINGS:
+                self._reading = None
         self.thread, self.is_over = None, is_last
 
     def _read_state(self) -> None:
-        before, after = self._numbers, self.reach.read()
-        self._numbers, self._readings = after, self._readings + 1
-        for slot in {slot for slot, _ in before.items() ^ after.items()}:
-            old, new = before.get(slot, 0), after.get(slot, 0)
+        before, after = self._reading or {}, self._state.read()
+        self._reading, self._readings = after, self._readings + 1
+        for slot, old, new in changes(before, after):
             self._changes[slot] = change = self._changes.get(slot, 0) + (new - old)
             if not change:
                 self._give_back(slot)
             elif slot not in self.held:
-                self._take(StateTaking(self.reach, slot, old, new, self._line), self._own_line)
+                self._take(StateTaking(self._state, slot, old, new, self._line), self._own_line)
 
     def _take(self, taking: Taking, own_line: Place | None) -> None:
         self.held[taking.identity], taking.own_line = taking, own_line
@@ -83,22 +89,22 @@ class Call:
         if (taking := self.held.pop(identity, None)) is not None:
             self.given_back.append(taking)
 
-    def _read_things(self) -> None:
+    def _read_things(self, loans: list[Loan]) -> None:
         for started in self._newly_started():
             self._started[started.origin.serial] = started
             self._take(started, self._own_line_among(started.origin.lines))
         for each in self._started.values():
             if each.kind.name == "task" and not each.thing.done():
                 each.is_shielded |= hooks.is_shielded(each.thing)
-        loans = takings.loans(self._session)
-        counts = collections.Counter(map(takings.key_of, loans))
+        counts: collections.Counter[object] = collections.Counter(map(takings.key_of, loans))
         for loan in loans:
             key, line = takings.key_of(loan), self._own_line_among(loan.lines)
             if line and loan.holder is self.task and counts[key] > self._loans[key] and key not in self.held:
                 label = self.reach.labels.get(id(loan.source))
                 self._take(Borrowed(self._session, loan, self._product_line(loan.lines), label, self._loans[key]), line)
         for taking in list(self.held.values()):
-            if not isinstance(taking, StateTaking) and not taking.is_out():
+            is_over = isinstance(taking, Borrowed) and counts[taking.identity] <= self._loans[taking.identity]
+            if is_over or (isinstance(taking, Started) and not taking.is_out()):
                 self._give_back(taking.identity)
 
     def _newly_started(self) -> Iterator[Started]:
@@ -133,6 +139,7 @@ class CallTracker(Listener):
     """Keeps a `Call` for each call of some functions."""
 
     def __init__(self, rerun: Rerun, functions: frozenset[Function], labels: frozenset[str] | None = None) -> None:
+        """With `labels`, it reads only that state, and finds the line that changes it."""
         super().__init__(rerun)
         self.functions = functions
         self.calls: dict[FrameType, Call] = {}
@@ -154,22 +161,24 @@ class CallTracker(Listener):
 
     def line(self, frame: FrameType) -> None:
         for call in self._running() if self.wants_lines else ():
-            call.reach_line(frame)
+            call.has_run.add(frame.f_code)
+            if self._labels:
+                call.reach_line(frame)
 
     def suspended(self, frame: FrameType, awaited: object) -> None:
         task = hooks.running_task()
-        for call in self._running():
-            if call.task is task:
-                call.pause()
+        if calls := [call for call in self._running() if call.task is task]:
+            self._waiting[task], loans = calls, takings.loans(self.rerun.session)
+            for call in calls:
+                call.pause(loans)
                 call.note_waits(awaited)
-                self._waiting.setdefault(task, []).append(call)
         if (own := self.calls.get(frame)) is not None:
             own.waits_at = Place.of(frame)
 
     def yielded(self, frame: FrameType) -> None:
         if (call := self.calls.get(frame)) is not None:
-            call.pause()
+            call.pause(takings.loans(self.rerun.session))
 
     def ended(self, frame: FrameType, returned: bool, value: object) -> None:
         if (call := self.calls.pop(frame, None)) is not None:
-            call.pause(is_last=True)
+            call.pause(takings.loans(self.rerun.session), is_last=True)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from leakguard._cpython.places import variables
 from leakguard._cpython.real import Real
 from leakguard._trials import Rerun
-from leakguard._trials.cancellation import awaits, hooks, state, waits
+from leakguard._trials.cancellation import awaits, hooks, reach, waits
 from leakguard._trials.cancellation.awaits import Await
 from leakguard._trials.cancellation.calls import Call, CallTracker, Function, function_of
 from leakguard._trials.cancellation.takings import Borrowed, Duty, Started, StateTaking, Taking
@@ -35,7 +35,7 @@ class Plan(NamedTuple):
     duties: Duties
     arrives: bool  # the await gets a result
     seconds: float  # until the calls have ended
-    could_undo: bool  # something is kept that an `except` clause might give back
+    kept: frozenset[object]  # what an `except` clause might give back: each a taking's key and the clause's await
     owes: bool  # at the await, they hold something that they must give back
 
 
@@ -124,7 +124,10 @@ class _Mark:
         self.target, self.calls, self.awaited = target, calls, awaited
         self.held = {id(taking): taking for call in calls for taking in call.held.values()}
         self.began = self.ended = Real.clock()
-        self.error = next((error for call in calls for error in awaits.errors_caught_at(call.frame)), None)
+        caught = ((error, Await.of(call.frame)) for call in calls for error in awaits.errors_caught_at(call.frame))
+        first = next(caught, None)  # the innermost `except` for an ordinary exception
+        self.error: type[Exception] | None = first[0] if first else None
+        self.handled_at: Await | None = first[1] if first else None
 
 
 class Rehearsal(Probe):
@@ -148,6 +151,7 @@ class Rehearsal(Probe):
     def reached(self, place: Await, wait: Wait, awaited: Any) -> None:
         self._marks.append(mark := _Mark(self._unreached.pop(place), self.calls_of(wait), awaited))
         self.functions = self._needed()
+        self.wants_lines |= any(isinstance(each, StateTaking) and each.is_added_entry for each in mark.held.values())
         if not self._unreached:
             self.follow_only(call for each in self._marks for call in each.calls)
         if self._fails and mark.error is not None:
@@ -180,8 +184,8 @@ class Rehearsal(Probe):
 
     def _note_result(self, call: Call, value: object) -> None:
         """The caller has the call's arguments already, so what only they lead to is not handed over."""
-        handed = state.reachable([value], _RESULT_DEPTH, not_through=call.reach.roots)
-        is_handle = not any(value is root for root in call.reach.roots) and state.is_users(type(value))
+        handed = reach.held_by([value], _RESULT_DEPTH, not_through=call.reach.roots)
+        is_handle = not any(value is root for root in call.reach.roots) and reach.is_users(type(value))
         for taking in call.held.values():
             if value is not None and taking.is_among(handed):
                 self._duties[id(taking)] = Duty.RETURNS
@@ -194,7 +198,7 @@ class Rehearsal(Probe):
         return [self._plan(mark) for mark in self._marks]
 
     def _plan(self, mark: _Mark) -> Plan:
-        duties, is_any_kept, is_any_owed = {}, False, False
+        duties, kept, owes = {}, set(), False
         for call in mark.calls:
             given_back = set(map(id, call.given_back))
             for taking in (*call.given_back, *call.held.values()):
@@ -208,16 +212,17 @@ class Rehearsal(Probe):
                     duty = Duty.WAITS_FOR if is_waited_for else Duty.GIVES_BACK
                 if duty is not None:
                     duties[function_of(call.frame), taking.name] = duty
-                if id(taking) in mark.held:
-                    is_any_kept, is_any_owed = is_any_kept or duty is None, is_any_owed or duty is not None
+                    owes = owes or id(taking) in mark.held
+                elif id(taking) in mark.held and mark.error is not None:
+                    kept.add((function_of(call.frame), taking.name, mark.handled_at))
         arrives = mark.awaited is not None and mark.awaited.done() and not mark.awaited.cancelled()
-        could_undo = is_any_kept and mark.error is not None
-        return Plan(mark.target, duties, arrives, mark.ended - mark.began, could_undo, is_any_owed)
+        return Plan(mark.target, duties, arrives, mark.ended - mark.began, frozenset(kept), owes)
 
 
 def _is_work(taking: StateTaking, mark: _Mark) -> bool:
     """An entry that is left in a buffer is work left undone, which the next flush will do."""
-    return taking.is_added_entry and any(awaits.empties(call.frame, taking.attribute) for call in mark.calls)
+    codes = (code for call in mark.calls for code in call.has_run)
+    return taking.is_added_entry and any(awaits.empties(code, taking.attribute) for code in codes)
 
 
 def _first_argument(frame: FrameType) -> object:

@@ -8,8 +8,9 @@ from leakguard._core.ledger import Origin
 from leakguard._core.session import Session
 from leakguard._cpython import names
 from leakguard._cpython.places import Place
+from leakguard._kinds.lock import Locks
 from leakguard._trials.cancellation import hooks
-from leakguard._trials.cancellation.state import Reach, Slot
+from leakguard._trials.cancellation.state import Slot, State
 
 
 class Duty(enum.Enum):
@@ -43,21 +44,22 @@ class Taking:
 
 
 class StateTaking(Taking):
-    def __init__(self, reach: Reach, slot: Slot, before: float, after: float, place: Place) -> None:
+    def __init__(self, state: State, slot: Slot, before: float, after: float, place: Place) -> None:
         self.identity, self.place = slot, place
-        self.label, self.attribute = reach.label(slot), slot.attribute
+        self.label, self.attribute = state.label(slot), slot.attribute
         self.is_added_entry = slot.sort == "entry" and after > before
         self.name = "state", self.label, slot.sort
-        self._reach, self._slot, self._before, self._after = reach, slot, before, after
+        self._state, self._slot, self._before, self._after = state, slot, before, after
 
     def is_out(self) -> bool:
         """A flag that has gone on to a third value was changed on purpose."""
-        now = self._reach.read().get(self._slot, 0)
+        now = self._state.number(self._slot)
         return now == self._after if self._slot.sort == "flag" else now != self._before
 
     def is_among(self, objects: dict[int, object]) -> bool:
-        """Whether it is an element that the call took out of its container."""
-        return self._after < self._before and bool(self._slot.entry) and self._slot.entry[-1] in objects
+        """Whether it is an element or a value that the call took out of its container."""
+        is_gone = self._after < self._before and bool(self._slot.entry)
+        return is_gone and (self._slot.entry[-1] in objects or self._before in objects)
 
     def words(self) -> str:
         is_more = self._after > self._before
@@ -128,9 +130,8 @@ class Borrowed(Taking):
 
 
 def loans(session: Session) -> list[Loan]:
-    """Those of locks and semaphores."""
-    lenders = (each for each in session.lenders if not isinstance(each, Living))
-    return [loan for lender in lenders for loan in lender.loans()]
+    """Those of locks and semaphores. A `threading.Lock` is read as state."""
+    return list(session.kind(Locks).recorded_loans())
 
 
 def key_of(loan: Loan) -> tuple[object, ...]:

@@ -13,7 +13,7 @@ from leakguard._cpython.places import Place
 from leakguard._cpython.real import Real
 from leakguard._model import DEFAULT_GRACE, Leak
 from leakguard._trials import Rerun, Result
-from leakguard._trials.cancellation import hooks, state, tracing, waits
+from leakguard._trials.cancellation import hooks, reach, tracing, waits
 from leakguard._trials.cancellation.awaits import Await, is_in_handler
 from leakguard._trials.cancellation.calls import Call, function_of
 from leakguard._trials.cancellation.probes import Plan, Probe
@@ -211,7 +211,7 @@ class Trial(Probe):
                     continue
                 if isinstance(taking, Started) and duty in (Duty.RETURNS, Duty.WAITS_FOR):
                     roots = [*call.reach.roots, *call.reach.module.values()]
-                    is_kept = not taking.is_lent() and taking.is_among(state.reachable(roots, _KEPT_DEPTH))
+                    is_kept = not taking.is_lent() and taking.is_among(reach.held_by(roots, _KEPT_DEPTH))
                     if is_kept and duty is Duty.RETURNS:
                         continue  # for a later `close`
                     if duty is Duty.WAITS_FOR and (

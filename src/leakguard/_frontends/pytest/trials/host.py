@@ -11,11 +11,13 @@ import pytest
 
 from leakguard._core.ledger import Owner, Watch
 from leakguard._core.project import own_code
+from leakguard._core.session import import_kinds
 from leakguard._frontends.pytest import options
 from leakguard._frontends.pytest.hooks import stop_rewriting_asserts
 from leakguard._frontends.pytest.trials import hooks
 from leakguard._frontends.pytest.trials.rerun import PytestRerun
 from leakguard._judge import records
+from leakguard._model import BASIC_KINDS
 from leakguard._trials import Result, Twist, twist_of, worker
 from leakguard._trials.messages import Done, Request
 
@@ -67,6 +69,7 @@ class _Host:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        import_kinds({*self._twist.KINDS, *BASIC_KINDS})  # once, and not in each worker
         worker.serve(self._channel, lambda: self._work(session))
         hooks.silence_plugins(session.config, "pytest_sessionfinish")
         return True
