@@ -310,7 +310,11 @@ class Outbox:
 
     async def flush(self):
         await io()
-        self.unsent.clear()
+        self.collect()
+
+    def collect(self):
+        batch, self.unsent = self.unsent, []
+        return batch
 
     async def buffers(self):
         self.unsent.append("message")

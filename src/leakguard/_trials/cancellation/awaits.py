@@ -11,6 +11,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from leakguard._cpython import names
+from leakguard._cpython.peek import peek
 from leakguard._cpython.real import Real
 
 _AFTER_AEXIT = 2  # the argument of GET_AWAITABLE
@@ -58,7 +59,8 @@ def _source(file: str) -> bytes:
 @functools.lru_cache(maxsize=256)
 def _tree(file: str) -> ast.AST:
     try:
-        return ast.parse(_source(file))
+        # On Python 3.11, a collection that lets another thread parse meanwhile makes this raise SystemError.
+        return peek(compile, _source(file), file, "exec", ast.PyCF_ONLY_AST)  # type: ignore[no-any-return]
     except (ValueError, SyntaxError, Warning):
         return ast.Module([], [])
 

@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from leakguard._cpython.places import variables
-from leakguard._cpython.real import Real
+from leakguard._cpython.real import Real, RLock
 from leakguard._trials import Rerun
 from leakguard._trials.cancellation import awaits, hooks, reach, waits
 from leakguard._trials.cancellation.awaits import Await
@@ -47,6 +47,7 @@ class Probe(CallTracker):
     ) -> None:
         super().__init__(rerun, functions, labels)
         self.is_repeated = is_repeated
+        self._lock = RLock()  # loops in two threads can reach one await at once
         self._checks: collections.Counter[Await] = collections.Counter()
         self.places: dict[FrameType, Await] = {}  # where each frame of product code waits, until it goes on
         self._passed: dict[FrameType, set[Await]] = {}
@@ -76,7 +77,7 @@ class Probe(CallTracker):
         seen = waits.awaiting_frames(frame)
 
         def check(_: object = None) -> None:
-            with self.rerun.session.contain:
+            with self.rerun.session.contain, self._lock:
                 if self.wants(place) and not task.done():
                     wait = waits.wait_of(task, seen, self.rerun.is_product)
                     is_ending = any(each.cancelling() for each in wait.tasks)
