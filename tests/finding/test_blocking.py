@@ -5,6 +5,7 @@ Time is the subject here, so these tests sleep. Each hold is several times the l
 
 import asyncio
 import concurrent.futures
+import dis
 import os
 import re
 import socket
@@ -39,6 +40,9 @@ APP = """
 
     async def log_in(seconds=0.25):
         hash_password(seconds)
+
+    async def pause():
+        time.sleep(0.1)
 
     async def log_in_everyone():
         for _ in range(8):
@@ -168,7 +172,7 @@ def test_a_tests_own_task_is_named_after_the_product_code_that_it_calls(project)
 
         async def test_just_the_limit_beside_a_sleep_of_its_own():
             time.sleep(0.03)
-            await app.log_in(0.1)
+            await app.pause()
             time.sleep(0.03)
 
         async def test_calls_that_only_add_up():
@@ -183,7 +187,7 @@ def test_a_tests_own_task_is_named_after_the_product_code_that_it_calls(project)
     result = project.run(ON)
     assert result.blamed == [
         ("test_fixtures_with_products_names", "log_in"),
-        ("test_just_the_limit_beside_a_sleep_of_its_own", "log_in"),
+        ("test_just_the_limit_beside_a_sleep_of_its_own", "pause"),
         ("test_one_call_that_adds_up", "log_in_everyone"),
         ("test_plain_fixture", "log_in"),
         ("test_through_a_helper", "log_in"),
@@ -605,6 +609,15 @@ def test_an_earlier_wait_for_a_core_excuses_nothing(monkeypatch):
 
 
 HERE = ((nap.__code__, 0, __name__),)
+
+
+@pytest.mark.parametrize(("wall", "proved"), [(0.25, 0.25), (0.2, 0)], ids=["whole", "interrupted"])
+def test_a_sleep_counts_for_its_stated_length_however_busy_the_machine(wall, proved):
+    call = next(each for each in dis.get_instructions(nap) if each.opname == "CALL")
+    stack, start = ((nap.__code__, call.offset, __name__),), Reading(0, 0, 0, 0, 0)
+    samples = [Sample(start._replace(at=at, cpu=at / 1e9), stack) for at in (wall / 2, wall)]
+    (hold,) = measure(LongStep(None, None, start, samples, wall, 0.01), lambda sample: True)
+    assert hold.proved == pytest.approx(proved, abs=1e-6)
 
 
 @pytest.mark.parametrize(

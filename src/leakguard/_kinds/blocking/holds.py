@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+from leakguard._kinds.blocking.sleeps import stated_length
 from leakguard._kinds.blocking.steps import LongStep
 from leakguard._kinds.blocking.watchdog import LATE, Reading, Sample, Stack
 
@@ -32,14 +33,19 @@ class _Account:
     def __init__(self) -> None:
         self.ran = self.slept = self.elapsed = 0.0
         self.stacks: dict[Stack, float] = collections.defaultdict(float)
+        self.seen: set[Stack] = set()  # also those to which no time could be charged
 
     def charge(self, stack: Stack, *, ran: float = 0, slept: float = 0) -> None:
         self.ran, self.slept = self.ran + ran, self.slept + slept
         if stack:
             self.stacks[stack] += ran + slept
 
-    def hold(self, queued: float) -> Hold:
+    def hold(self, queued: float, longest: float) -> Hold:
+        """`longest` is the whole step, less collections. A longer sleep was interrupted, or was a finaliser's."""
         slept = max(self.slept - queued, 0)
+        for stack in self.seen - {()}:
+            if slept < (length := stated_length(stack[-1])) <= longest:
+                slept = self.stacks[stack] = length
         proved, is_wait = self.ran + slept, slept > self.ran
         seconds = max(self.elapsed - queued, proved)
         return Hold(proved, seconds, _heaviest(self.stacks), is_wait, is_wait or len(self.stacks) == 1)
@@ -58,6 +64,7 @@ def measure(step: LongStep, part_of: Callable[[Sample], Hashable]) -> list[Hold]
         cpu, is_late = min(max(after.cpu - before.cpu, 0), elapsed), elapsed > LATE * step.tick
         ran, idle = max(cpu - collecting, 0), max(elapsed - max(cpu, collecting), 0)
 
+        account.seen.add(sample.stack)
         if asleep[index]:
             account.charge(sample.stack, slept=idle)
         elif asleep[index - 1] or asleep[index + 1]:  # a wait ended or began in here
@@ -78,7 +85,9 @@ def measure(step: LongStep, part_of: Callable[[Sample], Hashable]) -> list[Hold]
         else:
             account.charge(sample.stack, ran=ran)
         account.elapsed += max(elapsed - collecting, 0)
-    return [account.hold(step.queued) for part, account in accounts.items() if part is not None]
+    first, last = readings[0], readings[-1]
+    longest = last.at - first.at - (last.collecting - first.collecting)
+    return [account.hold(step.queued, longest) for part, account in accounts.items() if part is not None]
 
 
 def _interpolated(readings: list[Reading]) -> list[Reading]:
