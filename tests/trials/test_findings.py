@@ -116,3 +116,11 @@ def test_it_works_under_every_runner_of_asyncio(project):
     assert sorted(by_name(result)) == sorted(f"under_{name}" for name in names if name != "trio")
     ((reason, tests),) = result.report["run"]["untried"].items()
     assert ("trio" in reason, tests) == (True, ["test_it.py::test_anyio[trio]"])
+
+
+def test_the_manual_shows_a_real_report(project):
+    page = (Path(__file__).parents[2] / "docs/cancellation.md").read_text()
+    for name, text in re.findall(r"```python\n# (\S+)\n(.*?)```", page, re.DOTALL):
+        project.write(name, f"# {name}\n{text}")
+    command, *shown = re.findall(r"```console\n\$ pytest (.*?)```", page, re.DOTALL)[0].splitlines()
+    assert "\n".join(shown) in project.run(*command.split()).output
