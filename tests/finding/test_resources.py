@@ -202,8 +202,17 @@ def test_which_loops_are_findings(project):
             asyncio.set_event_loop(None)
             tornado.ioloop.IOLoop.current().run_sync(lambda: None)
 
+        def test_made_only_if_the_thread_has_none():
+            asyncio.set_event_loop(None)
+            try:
+                loop = asyncio.get_event_loop()
+            except RuntimeError:
+                asyncio.set_event_loop(loop := asyncio.new_event_loop())
+            loop.run_until_complete(asyncio.sleep(0))
+
         async def test_made_in_a_task():
             kept.append(loop := asyncio.new_event_loop())
+            asyncio.set_event_loop(loop)
             await asyncio.to_thread(loop.run_until_complete, asyncio.sleep(0))
     """)
     (leak,) = project.run().leaks

@@ -55,20 +55,22 @@ class LoopResources:
         while frame.f_back is not None and _is_making_loop(frame):
             frame = frame.f_back
         origin = self._session.origins.trace(Origin, loop, frame)
-        if not origin.owners or transports.is_implicit_loop(getframe(1)) or self._is_frameworks_own(origin):
+        if not origin.owners or transports.is_implicit_loop(getframe(1)) or self._is_threads_default(origin):
             return
         is_imported = any(line.code.co_name == "<module>" and line.module != "__main__" for line in origin.lines)
         self._registry.note(
             loop, (_ImportedLoop if is_imported else Queried)(loop, "loop.close()", self._is_left), frame
         )
 
-    def _is_frameworks_own(self, origin: Origin) -> bool:
-        """Tornado, nest_asyncio and others make a loop for a thread that has none, as `get_event_loop` used to."""
-        if not origin.lines or any(
-            watch.own.holds(origin.lines[0].code.co_filename) for watch in self._session.watches
-        ):
+    def _is_threads_default(self, origin: Origin) -> bool:
+        """Whether it was made for a thread that has none, and set to be used again, as Tornado and nest_asyncio do.
+
+        Own code must also ask for the thread's loop first. Otherwise it makes a new one at each call.
+        """
+        if not origin.lines or not mentions(code := origin.lines[0].code, "set_event_loop"):
             return False
-        return mentions(origin.lines[0].code, "set_event_loop")
+        is_own = any(watch.own.holds(code.co_filename) for watch in self._session.watches)
+        return not is_own or mentions(code, "get_event_loop")
 
     def _is_left(self, loop: Any) -> bool:
         """One that is running is part of its thread."""
