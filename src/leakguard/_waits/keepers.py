@@ -4,13 +4,13 @@ import asyncio
 import collections
 import gc
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from leakguard._cpython import names
 from leakguard._cpython.places import variables
 from leakguard._cpython.real import running_loop
-from leakguard._cpython.tasks import current_task
+from leakguard._cpython.tasks import current_task, is_task, unfinished_on
 from leakguard._waits import wait
 from leakguard._waits.hooks import tasks
 from leakguard._waits.hooks.frames import has_base, is_plumbing, values_of
@@ -20,29 +20,64 @@ _COLLECTIONS = (list, set, frozenset, dict, collections.deque)
 _CONNECTIONS = ("BaseTransport", "UVBaseTransport", "BaseProtocol", "StreamReader", "StreamWriter")
 _MOST_OBJECTS = 300  # near one task's variables
 _MOST_REACHED = 5000
+_TRIES = 50
 
 
-def kept_by(task: Any, candidates: Collection[int]) -> Iterator[int]:
-    """The ids of the candidates that `task` waits for, or holds in a variable and not through a collection.
+class Keepers:
+    """Which tasks each task waits for, or holds in a variable and not through a collection.
 
-    An attribute of a variable counts if the task's code may cancel something.
+    A loop's tasks are scanned once, so the proofs of one sample can share that work. It keeps only ids.
     """
-    if (loop := running_loop()) is not None and task is current_task(loop):
-        return  # it is the one that asks, as at the end of a block
-    chain = tasks.chain_of(task)
-    if tasks.is_running(chain):  # the collector does not see the variables of a running frame
-        frame = names.frame_of(chain[0])
-        awaited, values = [], list(variables(frame).values()) if frame is not None else []
-    else:
-        awaited = list(tasks.wait_of(task, chain).awaited)
-        values = [value for each in chain if not is_plumbing(names.code_of(each)) for value in values_of(each)]
-    direct = [*awaited, *values, *(each for value in values for each in tasks.completing_in(value))]
-    direct += [each for value in values if tasks.is_future(value) for each in tasks.wait_on_future(value).awaited]
-    direct += [value.__self__ for value in values if type(value) is types.BuiltinFunctionType]  # `task.cancel`
-    yield from (id(each) for each in direct if id(each) in candidates)
-    near = [id(each) for each in _near(values, 3, lambda each: False) if id(each) in candidates]
-    if near and Reach(_MOST_REACHED).add([*chain, *values]).cancels:
-        yield from near
+
+    def __init__(self, pause: Callable[[], None]) -> None:
+        self._pause = pause
+        self._scanned: set[int] = set()
+        self._keepers: dict[int, list[int]] = collections.defaultdict(list)
+        self._fruitless: collections.Counter[object] = collections.Counter()
+        self._cancels: dict[object, bool] = {}
+
+    def scan(self, loop: Any) -> None:
+        if id(loop) in self._scanned:
+            return
+        self._scanned.add(id(loop))
+        asking = current_task(loop) if loop is running_loop() else None  # as at the end of a block
+        for index, task in enumerate(unfinished_on(loop)):
+            if index % 32 == 0:
+                self._pause()
+            for kept in self._kept_by(task) if task is not asking else ():
+                self._keepers[id(kept)].append(id(task))
+
+    def of(self, task: object) -> list[int]:
+        return self._keepers.get(id(task), [])
+
+    def _kept_by(self, task: Any) -> list[Any]:
+        chain = tasks.chain_of(task)
+        if tasks.is_running(chain):  # the collector does not see the variables of a running frame
+            frame = names.frame_of(chain[0])
+            found, values = [], list(variables(frame).values()) if frame is not None else []
+        else:
+            found = list(tasks.awaited_by(task, chain))
+            values = [value for each in chain if not is_plumbing(names.code_of(each)) for value in values_of(each)]
+        for value in values:
+            if tasks.is_future(value):
+                found += tasks.wait_on_future(value).awaited
+            elif type(value) is types.BuiltinFunctionType:  # such as `task.cancel`
+                found.append(value.__self__)
+            else:
+                found += tasks.completing_in(value)
+        return [each for each in (*found, *self._in_attributes(task, chain, values)) if is_task(each)]
+
+    def _in_attributes(self, task: Any, chain: list[Any], values: list[Any]) -> list[Any]:
+        """These count only if its code may cancel something. The search is expensive, so a crowd gets a few tries."""
+        crowd = tuple(map(id, map(names.code_of, chain)))
+        if self._fruitless[crowd] >= _TRIES or self._cancels.get(crowd) is False:
+            return []
+        found = [each for each in _near(values, 3, lambda each: False) if is_task(each) and each is not task]
+        if not found:
+            self._fruitless[crowd] += 1
+        elif crowd not in self._cancels:
+            self._cancels[crowd] = Reach(_MOST_REACHED, self._pause).add([*chain, *values]).cancels
+        return found if self._cancels.get(crowd) else []
 
 
 def is_serving(task: Any) -> bool:

@@ -10,13 +10,12 @@ from asyncio import Future, Task  # bound now, since tests mock the package's na
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from leakguard._cpython import tasks as asyncio_tasks
 from leakguard._cpython.real import Real, off_loop, running_loop
-from leakguard._waits.keepers import is_serving, kept_by
+from leakguard._waits.keepers import Keepers, is_serving
 from leakguard._waits.regions import Proof, Region, counts_are_exact
 from leakguard._waits.timeouts import Timeouts
 
-__all__ = ["Proof", "prove", "stuck"]
+__all__ = ["Keepers", "Proof", "prove", "stuck"]
 
 _BATCH = 400  # tasks in one region
 _ITERATIONS, _BLOCKED_AFTER = 3, 0.2
@@ -30,10 +29,13 @@ def stuck(tasks: Iterable[Any]) -> list[Task[Any]]:
     return [task for task in tasks if id(task) in proved]
 
 
-def prove(tasks: Iterable[Any], pause: Callable[[], None] = lambda: None) -> dict[int, tuple[Task[Any], Proof]]:
+def prove(
+    tasks: Iterable[Any], pause: Callable[[], None] = lambda: None, keepers: Keepers | None = None
+) -> dict[int, tuple[Task[Any], Proof]]:
     """By id, the stuck ones among `tasks` and among the tasks that those lead to.
 
-    It may be called on any thread, and calls `pause` often, where it may let other threads run.
+    It may be called on any thread, and calls `pause` often, where it may let other threads run. Calls that
+    follow each other closely may share their `keepers`.
     """
     if not counts_are_exact():
         return {}
@@ -48,19 +50,14 @@ def prove(tasks: Iterable[Any], pause: Callable[[], None] = lambda: None) -> dic
     for loop in loops.values():
         if loop is not running_loop() and loop.is_running():
             _let_run(loop)
-    candidates = {id(task): task for group in groups for task, _ in group}
-    spared = {key for key, task in _paced(candidates.items(), pause) if timeouts.may_cancel(task) or is_serving(task)}
-    awake = [
-        task for loop in loops.values() for task in asyncio_tasks.unfinished_on(loop) if id(task) not in candidates
-    ]
-    while True:  # whatever is spared can wake, and may spare more
+    keepers = keepers or Keepers(pause)
+    for loop in loops.values():
+        keepers.scan(loop)
+    left = {id(task): task for group in groups for task, _ in group}
+    spared = {key for key, task in _paced(left.items(), pause) if timeouts.may_cancel(task) or is_serving(task)}
+    while spared := spared | {key for key, task in left.items() if any(each not in left for each in keepers.of(task))}:
         groups = [kept for group in groups if (kept := _without(group, spared, pause))]
-        left = {id(task): task for group in groups for task, _ in group}
-        awake += (task for key, task in candidates.items() if key not in left)
-        spared = {key for task in _paced(awake if left else (), pause) for key in kept_by(task, left)}
-        if not spared:
-            break
-        candidates, awake = left, []
+        left, spared = {id(task): task for group in groups for task, _ in group}, set()  # those may now spare others
     return {id(entry[0]): entry for group in groups if all(proof.holds for _, proof in group) for entry in group}
 
 

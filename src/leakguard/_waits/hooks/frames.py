@@ -16,6 +16,8 @@ from typing import Any
 from leakguard._cpython import names
 from leakguard._cpython.places import USER, Place, module_of, role, variables
 
+# These bypass a metaclass, which could run a user's code.
+_NAME_OF, _BASES_OF = vars(type)["__name__"].__get__, vars(type)["__mro__"].__get__
 _EXITS = ("__aexit__", "__exit__")
 _METHODS = (types.MethodType, types.BuiltinFunctionType)
 _NO_VARIABLES = (types.CodeType, types.FrameType, str, types.NoneType)
@@ -42,17 +44,22 @@ def self_of(coroutine: object) -> Any:
 
 
 def has_base(thing: object, *class_names: str) -> bool:
-    return any(vars(type)["__name__"].__get__(base) in class_names for base in bases_of(type(thing)))
+    return any(_NAME_OF(base) in class_names for base in _BASES_OF(type(thing)))
 
 
 def bases_of(cls: type) -> tuple[type, ...]:
-    bases: tuple[type, ...] = vars(type)["__mro__"].__get__(cls)
+    bases: tuple[type, ...] = _BASES_OF(cls)
     return bases
 
 
 def is_plumbing(code: types.CodeType) -> bool:
     """Whether it is the standard library's, anyio's, trio's, pytest's or ours."""
-    return role(code.co_filename, _modules_by_file(len(sys.modules)).get(code.co_filename, "<unknown>")) != USER
+    return _is_plumbing(code.co_filename, len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_plumbing(file: str, number_of_modules: int) -> bool:
+    return role(file, _modules_by_file(number_of_modules).get(file, "<unknown>")) != USER
 
 
 @functools.lru_cache(maxsize=1)

@@ -129,11 +129,7 @@ def wait_of(task: Any, chain: list[Any]) -> Wait:
     else:
         token = waiter_of(task)
         is_blocked = is_future(token) and not token.done()
-    inner: list[Any] = []  # the coroutines within the innermost one of a user or a library
-    for coroutine in reversed(chain):
-        if not is_plumbing(names.code_of(coroutine)):
-            break
-        inner.insert(0, coroutine)
+    inner = _plumbing_in(chain)
     if any(type(value).__name__ == "TimerHandle" for coroutine in inner for value in values_of(coroutine)):
         is_blocked = False
     if awaited := _awaited_in(inner, chain):
@@ -145,6 +141,20 @@ def wait_of(task: Any, chain: list[Any]) -> Wait:
     if is_future(token):
         return wait_on_future(token)._replace(is_blocked=is_blocked)
     return Wait(wait.UNKNOWN, None, token, (), is_blocked)
+
+
+def awaited_by(task: Any, chain: list[Any]) -> tuple[Any, ...]:
+    """The `awaited` of an asyncio task's wait alone, which is much cheaper."""
+    waiter = waiter_of(task)
+    return _awaited_in(_plumbing_in(chain), chain) or _unfinished([waiter])
+
+
+def _plumbing_in(chain: list[Any]) -> list[Any]:
+    """The coroutines within the innermost one of a user or a library."""
+    start = len(chain)
+    while start and is_plumbing(names.code_of(chain[start - 1])):
+        start -= 1
+    return chain[start:]
 
 
 def wait_on_future(future: Any) -> Wait:
