@@ -62,6 +62,7 @@ async def test_it_names_the_holder_what_is_held_and_the_line():
     (leak,) = caught.value.leaks
     assert (leak.kind, leak.held_by, leak.function) == ("growth", f"{__name__}.LISTENERS", f"{__name__}.LISTENERS")
     assert leak.left == f"each round adds 1 function: {leak.held_by}[…].<locals>.request → Request"
+    assert leak.test.endswith("::test_it_names_the_holder_what_is_held_and_the_line")
     assert "LISTENERS.append(lambda: request)" in str(caught.value)
 
 
@@ -170,7 +171,8 @@ async def test_the_line_is_found_on_another_thread():
 async def test_what_has_a_bound_or_is_not_the_products_is_no_finding(caplog):
     recent, by_hand, batch, queue = collections.deque(maxlen=9999), [], [], asyncio.Queue(9999)
     price, notify, jobs, by_id = functools.lru_cache(9999)(str), mock.Mock(), set(), {}
-    notes = weakref.WeakKeyDictionary()
+    notes, lru = weakref.WeakKeyDictionary(), type("Lru", (collections.OrderedDict,), {})()
+    lru.maxsize = 9999
 
     async def serve():
         recent.append(request := Request())
@@ -179,6 +181,7 @@ async def test_what_has_a_bound_or_is_not_the_products_is_no_finding(caplog):
         del by_hand[:-600]
         batch[:] = [*batch, 1] if len(batch) < 150 else []
         queue.put_nowait(1)
+        lru[next(serial)] = 1
         notify(request)
         logging.getLogger("shop").warning("%s", request)
         jobs.add(job := asyncio.create_task(asyncio.sleep(0.02)))

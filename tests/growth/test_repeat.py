@@ -26,7 +26,7 @@ APP = """
     import asyncio, functools, socket, threading
     import library
 
-    listeners, poked, orders, handlers = [], [], [], {}
+    listeners, open_requests, poked, orders, handlers = [], [], [], [], {}
 
     class Request:
         @functools.cache
@@ -39,6 +39,7 @@ APP = """
     def subscribe():
         request = Request()
         listeners.append(lambda: request)
+        open_requests.append(request)
 
     def follow():
         library.subscribe(Request())
@@ -138,6 +139,7 @@ def test_it_names_each_holder_once(shop):
     def test_follows(): app.follow()
     def test_registers(): app.register()
     async def test_searches(site): await site.search()
+    async def test_searches_again(site): await site.search()
     async def test_records(site): await site.record()
     async def test_calls_back(site): site.listen()
     async def test_connects(site): site.connect()
@@ -154,7 +156,7 @@ def test_it_names_each_holder_once(shop):
     """
     )
     result = shop.run("--leakguard-repeat")
-    assert (result.status, "13 passed" in result.last_line) == (1, True)
+    assert (result.status, "14 passed" in result.last_line) == (1, True)
     assert holders(result) == {
         "app.listeners": "test_listens",
         "app.Request.role": "test_caches",
@@ -170,7 +172,9 @@ def test_it_names_each_holder_once(shop):
         "asyncio.get_running_loop()._scheduled": "test_polls",
     }
     leaks = {leak["test"].rpartition("::test_")[2]: leak for leak in result.leaks}
-    assert leaks["listens"]["left"] == "each round adds 1 function: app.listeners[…].<locals>.request → Request"
+    assert leaks["listens"]["left"].endswith(
+        "app.listeners[…].<locals>.request → Request, also held by app.open_requests"
+    )
     assert leaks["connects"]["left"] == "each round adds 2 socket objects: site.sockets[…] → socket"
     origins = [leaks[test]["origin"]["function"] for test in ("follows", "searches", "offloads", "polls")]
     assert origins == ["app.follow", "app.Site.search", "app.Site.offload", "app.start_polling"]

@@ -4,6 +4,9 @@ A `Walk` goes breadth first from names that the user knows, and files each objec
 `shop.app.listeners[…].request`. It runs none of the user's code, visits a bounded number of objects, and holds
 nothing once it is closed. Any thread may run one.
 
+`Rounds` finds what grows as something is repeated, for trials and `check_growth`. It measures a `Scene` between the
+rounds, traces one round to find the line that adds, and has the caller's rules judge each `Addition`.
+
 For a live service:
 
 - `find_holder(things, is_own, coroutines, pause)` gives the path that holds most of `things`. Pass a few of the

@@ -36,7 +36,7 @@ BOOKKEEPING = frozenset(
 # These list the tasks, threads and children that have not ended. Whatever is left running is another kind's leak.
 SCHEDULERS = frozenset({"asyncio", "threading", "subprocess", "multiprocessing", "concurrent"})
 
-_BOUND = re.compile(r"(?:max_?(?:size|len|length|entries|items)|capacity)$", re.IGNORECASE)
+_BOUND = re.compile(r"(?:max_?(?:size|buffer_size|len|length|entries|items)|capacity)$", re.IGNORECASE)
 _LRU_CACHE = type(functools.cache(print))
 _FINALIZERS = vars(weakref.finalize)["_registry"]
 _MRO, _NAMESPACE, _FLAGS, _QUALNAME = (

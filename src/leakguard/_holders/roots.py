@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from leakguard._cpython.names import code_of, is_a, is_coroutine, module_of_file
-from leakguard._cpython.places import spell
+from leakguard._cpython.places import USER, role, spell
 from leakguard._holders import hooks
 
 
@@ -38,9 +38,13 @@ def loaded_modules() -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def modules_in(holds: Callable[[str], bool]) -> frozenset[str]:
-    """The names of the loaded modules for whose file `holds` is true."""
+    """The names of the loaded modules for whose file `holds` is true. Python may be installed inside the project."""
     files = ((name, namespace.get("__file__")) for name, namespace in loaded_modules())
-    return frozenset(name for name, file in files if type(file) is str and holds(file))
+    return frozenset(name for name, file in files if type(file) is str and holds(file) and not _is_standard(name, file))
+
+
+def _is_standard(module: str, file: str) -> bool:
+    return _package(module) in sys.stdlib_module_names and role(file, module) != USER
 
 
 def module_roots(wanted: Callable[[str], bool]) -> Iterator[Root]:

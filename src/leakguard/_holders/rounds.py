@@ -36,13 +36,16 @@ class Growth(NamedTuple):
         return Leak(kind="growth", function=self.path, held_by=self.path, left=self.left, origin=origin)
 
 
-class Judgement(Protocol):
+class GrowthRules(Protocol):
     """What counts as growth."""
 
     def is_own(self, file: str) -> bool: ...
 
+    def is_settled(self, addition: Addition) -> bool:
+        """Whether its holder is reported or excused already."""
+
     def is_candidate(self, addition: Addition) -> bool:
-        """Asked first, before the line that adds is known. It spares most tests the slower rounds."""
+        """Asked before the line that adds is known. It spares most tests the slower rounds."""
 
     def growth(self, addition: Addition) -> Growth | None: ...
 
@@ -51,7 +54,7 @@ class Rounds:
     """Run a round for each value of `schedule`, after waiting for that many seconds. Close it when a round fails."""
 
     def __init__(
-        self, scene: Scene, judgement: Judgement, warmed_up: Callable[[], None], proven: frozenset[str] = frozenset()
+        self, scene: Scene, rules: GrowthRules, warmed_up: Callable[[], None], proven: frozenset[str] = frozenset()
     ) -> None:
         """`warmed_up` is called after the first round. If any keys are `proven`, a few rounds reproduce just those."""
         self.proven = proven
@@ -59,7 +62,7 @@ class Rounds:
         self.undecided: list[Growth] = []  # they grew for as long as the rounds went on
         self.examined: frozenset[str] = frozenset()  # the keys of the suspects that took more than a few rounds
         self.count = 0
-        self._scene, self._judgement, self._warmed_up = scene, judgement, warmed_up
+        self._scene, self._rules, self._warmed_up = scene, rules, warmed_up
         self._shared: dict[str, set[str]] = {}  # for each key, the others that hold the same new objects
 
     @property
@@ -80,7 +83,7 @@ class Rounds:
             before, sizes = sizes, self._scene.measure()
             if PATHS not in (grown := grown_since(before, sizes)):
                 break
-        if keys := [key for key in causes(grown - {PATHS}) if self._is_candidate(key)]:
+        if keys := self._candidates(causes(grown - {PATHS})):
             self.undecided = yield from self._examine(keys)
             self.examined = frozenset(keys)
             if not self.proven:
@@ -93,19 +96,21 @@ class Rounds:
             self.count += 1
             yield pace
 
-    def _is_candidate(self, key: str) -> bool:
-        if (region := self._scene.region_of(key)) is None:
-            return False
-        addition = Addition(key, self._scene, region, None)
+    def _candidates(self, keys: list[str]) -> list[str]:
+        """Without those that hold the same new objects as a holder that is settled, since they have the same cause."""
+        additions = [Addition(key, self._scene, region, None) for key in keys if (region := self._scene.region_of(key))]
         try:
-            return self._judgement.is_candidate(addition)
+            shared, settled = _sharing(additions), {each.key for each in additions if self._rules.is_settled(each)}
+            rest = (each for each in additions if settled.isdisjoint((each.key, *shared[each.key])))
+            return [each.key for each in rest if self._rules.is_candidate(each)]
         finally:
-            addition.close()
+            for addition in additions:
+                addition.close()
 
     def _examine(self, keys: list[str]) -> Generator[float, None, list[Growth]]:
         """Trace one round, and describe what it adds."""
         regions = {key: region for key in keys if (region := self._scene.region_of(key))}
-        adders = Adders({key: probe_for(key, region) for key, region in regions.items()}, self._judgement.is_own)
+        adders = Adders({key: probe_for(key, region) for key, region in regions.items()}, self._rules.is_own)
         before = self._scene.measure()
         with adders.tracing():
             yield from self._run(1)
@@ -117,7 +122,7 @@ class Rounds:
         ]
         try:
             self._shared = _sharing(additions)
-            return [growth for growth in map(self._judgement.growth, additions) if growth is not None]
+            return [growth for growth in map(self._rules.growth, additions) if growth is not None]
         finally:
             for addition in additions:
                 addition.close()
@@ -133,9 +138,8 @@ class Rounds:
                 yield from self._run(1)
             sizes, since = self._keep_rising(sizes, since), self.count
         if self.undecided:
-            yield from self._run(
-                _LAST_ROUNDS, _SLOW_PACE if any(each.may_end for each in self.undecided) else _QUICK_PACE
-            )
+            may_end = any(growth.may_end for growth in self.undecided)
+            yield from self._run(_LAST_ROUNDS, _SLOW_PACE if may_end else _QUICK_PACE)
             self._keep_rising(sizes, since)
         self.proven = frozenset(growth.key for growth in self.undecided)
 
@@ -146,6 +150,7 @@ class Rounds:
         return self._scene.measure()
 
     def _keep_rising(self, before: dict[str, int], since: int) -> dict[str, int]:
+        """Keep the suspects that have gained half an item a round. The slack is for items that come and go."""
         sizes = self._measure()
         rising = grown_since(before, sizes, (self.count - since + 1) // 2)
         self.undecided = [growth for growth in self.undecided if growth.key in rising]
@@ -161,7 +166,7 @@ def _sharing(additions: list[Addition]) -> dict[str, set[str]]:
 
 
 def _one_for_each_cause(growths: Iterable[Growth], shared: dict[str, set[str]]) -> list[Growth]:
-    """Containers that hold the same new objects are one finding, unless different functions add to them."""
+    """Containers that hold the same new objects are one finding, unless different functions add plain data to them."""
     kept: list[Growth] = []
     for growth in growths:
         for index, first in enumerate(kept):

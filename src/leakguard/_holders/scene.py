@@ -105,8 +105,8 @@ class Modules:
         self._indexed: set[str] = set()
         self._loaded = 0
         self._unset: list[tuple[str, dict[str, Any], str]] = []  # a library may make its container on first use
-        self._containers: dict[int, Root] = {}
-        self._depths: dict[int, int] = {}
+        self._containers: dict[int, Root] = {}  # by id, in the order of `_sizers` and `_sizes`
+        self._depths: dict[int, int] = {}  # of their paths
         self._sizers: list[Callable[[], int]] = []
         self._sizes: list[int] = []
 

@@ -150,18 +150,17 @@ class Walk:
             if read is None:  # its `__class__` was assigned meanwhile
                 continue
             named, items, weak_entries = read(thing)
-            if named:
-                bound = hooks.declared_bound(named)
-                for label, value in named:
-                    if id(type(value)) not in atoms and id(value) not in seen and self._is_worth_a_path(value):
-                        child = trail.child(label, value)
-                        child.bound = bound
-                        if child.link and len(child.objects) >= _WIDE:
-                            self._leftovers.append((child, iter([value])))
-                        else:
-                            self._reach(child, value)
+            bound = hooks.declared_bound(named) if named else 0
+            for label, value in named:
+                if id(type(value)) not in atoms and id(value) not in seen and self._is_worth_a_path(value):
+                    child = trail.child(label, value)
+                    child.bound = bound
+                    if child.link and len(child.objects) >= _WIDE:
+                        self._leftovers.append((child, iter([value])))
+                    else:
+                        self._reach(child, value)
             if items is not None:
-                is_bounded = items.is_bounded or max(items.size, LEVELS_OFF_WITHIN) <= trail.bound
+                is_bounded = items.is_bounded or max(items.size, LEVELS_OFF_WITHIN) <= max(bound, trail.bound)
                 child = trail.child(BOUNDED_ITEMS if is_bounded else ITEMS)
                 child.size += items.size
                 if items.size and (len(child.objects) >= _WIDE or self._reach_some(child, items.things)):

@@ -11,7 +11,7 @@ from typing import Any
 
 from leakguard import _values as values
 from leakguard._core.ledger import Watch
-from leakguard._core.session import watch_here
+from leakguard._core.session import current, watch_here
 from leakguard._cpython.names import class_name, is_a, unwrap
 from leakguard._cpython.real import Real, running_loop
 from leakguard._frontends.blocks import LeakError
@@ -20,6 +20,7 @@ from leakguard._holders.additions import Addition
 from leakguard._holders.roots import Root
 from leakguard._holders.rounds import Growth, Rounds
 from leakguard._holders.scene import Modules, Scene
+from leakguard._judge.records import owner_fields
 from leakguard._judge.schedulers import checkpoint
 from leakguard._patterns import fits
 from leakguard._report.terminal import error_text
@@ -41,21 +42,27 @@ async def check_growth(action: Callable[[], object], *, allow: Iterable[str] = (
     if inspect.isgeneratorfunction(action) or inspect.isasyncgenfunction(action):
         raise TypeError(f"action must do its work when it is called or awaited, but {action!r} is a generator function")
     watch = watch_here(frozenset())
-    judgement = _AnyGrowth(watch, action, values.patterns("allow", allow))
-    modules = Modules(judgement.is_own, judgement.is_own)
-    rounds = Rounds(Scene(modules, lambda: _roots_of(action)), judgement, modules.index)
+    rules = _AnyGrowth(watch, action, values.patterns("allow", allow))
+    modules = Modules(rules.is_own, rules.is_own)
+    rounds = Rounds(Scene(modules, lambda: _roots_of(action)), rules, modules.index)
     with contextlib.closing(modules), contextlib.closing(rounds.schedule()) as schedule:
         for seconds in schedule:
             await _wait(seconds)
             await _call(action)
             await checkpoint()  # done callbacks run in the loop's next iteration
-    if leaks := [growth.leak(watch.frames) for growth in rounds.found]:
+    if leaks := [growth.leak(watch.frames)._but(_blame()) for growth in rounds.found]:
         raise LeakError(error_text(leaks, watch.frames.sources), leaks)
     if rounds.undecided:
         paths = ", ".join(growth.path for growth in rounds.undecided)
         _warn(f"it ran out of time after {rounds.count} rounds, and {paths} was still growing")
     elif not rounds.is_whole:
         _warn("the heap is too large to search in full, so it may have missed growth inside a large container's items")
+
+
+def _blame() -> dict[str, Any]:
+    """The test or fixture that is running, under the plugin."""
+    owners = session.origins.ambient if (session := current()) else ()
+    return owner_fields(owners[-1]) if owners else {}
 
 
 def _warn(reason: str) -> None:
@@ -106,8 +113,11 @@ class _AnyGrowth:
     def _is_own(self, file: str) -> bool:
         return file == self._file or self._own.holds(file)
 
+    def is_settled(self, addition: Addition) -> bool:
+        return any(fits(pattern, addition.path) for pattern in self._allow)
+
     def is_candidate(self, addition: Addition) -> bool:
-        return not any(fits(pattern, addition.path) for pattern in self._allow)
+        return True
 
     def growth(self, addition: Addition) -> Growth:
         things = addition.things

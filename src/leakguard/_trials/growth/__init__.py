@@ -21,8 +21,8 @@ def conduct(runner: TrialRunner) -> None:
     leaked_at = frozenset(leak.origin for leak in runner.leaks if leak.origin is not None)
 
     def trial(test: PassedTest, *, is_body: bool) -> str | None:
-        cleared = (key for key, times in acquittals.items() if times >= _MOST_ACQUITTALS)
-        spec = Repeat(is_body, test.file, frozenset(map(str, (*runner.reported, *cleared))), leaked_at)
+        cleared = frozenset(key for key, times in acquittals.items() if times >= _MOST_ACQUITTALS)
+        spec = Repeat(is_body, test.file, frozenset(map(str, runner.reported)), cleared, leaked_at)
         result = runner.run(test, spec)
         notes: Notes = result.notes or Notes(result.untried)
         runner.report(test, spec._replace(proven=notes.proven), result, "", lambda leak: leak.held_by)

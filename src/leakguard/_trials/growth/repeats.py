@@ -32,7 +32,8 @@ class Repeat(NamedTuple):
 
     is_body: bool
     test_file: str
-    settled: frozenset[str]  # the paths and keys of holders that need no further trial
+    reported: frozenset[str]  # the paths of the findings so far
+    cleared: frozenset[str]  # the keys of the holders that are not examined again
     leaked_at: frozenset[Frame]  # the origins of the run's other leaks
     proven: frozenset[str] = frozenset()  # keys that have outgrown the limit, and need only be seen to grow again
 
@@ -45,7 +46,9 @@ class Notes(NamedTuple):
 
 def repeat_whole(rerun: Rerun, spec: Repeat, modules: Modules, index: Callable[[], None]) -> Result:
     scene = Scene(modules)
-    series = _Series(rerun, Rounds(scene, WholeRules(rerun, spec.settled), index, spec.proven), _NOT_TWICE)
+    series = _Series(
+        rerun, Rounds(scene, WholeRules(rerun, spec.reported, spec.cleared), index, spec.proven), _NOT_TWICE
+    )
     series.play(rerun.run)
     return series.result()
 
@@ -53,7 +56,7 @@ def repeat_whole(rerun: Rerun, spec: Repeat, modules: Modules, index: Callable[[
 def repeat_body(rerun: Rerun, spec: Repeat, modules: Modules) -> Result:
     given: dict[str, object] = {}
     scene = Scene(modules, lambda: _fixture_roots(rerun, given, spec.test_file))
-    rules = BodyRules(rerun, spec.settled, spec.leaked_at)
+    rules = BodyRules(rerun, spec.reported, spec.cleared, spec.leaked_at)
     series = _Series(rerun, Rounds(scene, rules, modules.index, spec.proven), _BODY_NOT_TWICE)
 
     def body(call: Callable[[], bool], fixtures: Mapping[str, object]) -> None:

@@ -20,14 +20,17 @@ _CALLBACK_DEPTH = 2  # further inside an item, a callback is more likely a part 
 class WholeRules:
     """For whole rounds: whatever product code's modules hold, and what product code feeds to a library's."""
 
-    def __init__(self, rerun: Rerun, settled: frozenset[str]) -> None:
-        self._rerun, self._settled = rerun, settled
+    def __init__(self, rerun: Rerun, reported: frozenset[str], cleared: frozenset[str]) -> None:
+        self._rerun, self._reported, self._cleared = rerun, reported, cleared
         self._is_product = rerun.is_product
         self.is_own = functools.cache(rerun.watch.own.holds)
 
+    def is_settled(self, addition: Addition) -> bool:
+        return addition.path in self._reported
+
     def is_candidate(self, addition: Addition) -> bool:
         is_code = bool(addition.items) and all(is_a(item, type) for item in addition.items)  # a test's local classes
-        return not is_code and self._settled.isdisjoint((addition.key, addition.path))
+        return not is_code and addition.key not in self._cleared
 
     def growth(self, addition: Addition) -> Growth | None:
         adder = addition.adder
@@ -62,8 +65,10 @@ class WholeRules:
 class BodyRules(WholeRules):
     """Inside fixtures: only the tasks, threads, processes, resources and callbacks that product code started."""
 
-    def __init__(self, rerun: Rerun, settled: frozenset[str], leaked_at: frozenset[Frame]) -> None:
-        super().__init__(rerun, settled)
+    def __init__(
+        self, rerun: Rerun, reported: frozenset[str], cleared: frozenset[str], leaked_at: frozenset[Frame]
+    ) -> None:
+        super().__init__(rerun, reported, cleared)
         self._leaked_at = leaked_at
 
     def is_candidate(self, addition: Addition) -> bool:
