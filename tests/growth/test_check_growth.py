@@ -156,6 +156,13 @@ async def test_a_librarys_container_goes_by_its_shortest_name(monkeypatch):
     assert [leak.held_by for leak in await found(lambda: site.last.jobs.append(1))] == ["library.jobs"]
 
 
+async def test_a_librarys_cache_is_a_finding_only_without_a_bound(monkeypatch):
+    monkeypatch.setitem(sys.modules, "library", library := types.ModuleType("library"))
+    library.bounded, library.unbounded = functools.lru_cache(9999)(str), functools.cache(str)
+    leaks = await found(lambda: library.bounded(next(serial)) + library.unbounded(next(serial)))
+    assert [leak.held_by for leak in leaks] == ["library.unbounded"]
+
+
 async def test_the_line_is_found_on_another_thread():
     site, tracers = Site(), (sys.gettrace(), threading.gettrace())
 

@@ -25,7 +25,7 @@ ATOMS = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes, ty
 
 # Test runners, mocks and logging keep a record of each call on purpose.
 TOOLS = frozenset(
-    {"_pytest", "pytest", "pluggy", "xdist", "execnet", "coverage", "hypothesis", "freezegun", "pyfakefs"}
+    {"_pytest", "pytest", "py", "pluggy", "xdist", "execnet", "coverage", "hypothesis", "freezegun", "pyfakefs"}
     | {"unittest", "mock", "logging", "loguru", "structlog", "warnings"}
 )
 # The standard library's own caches and tables. Each has a bound, or grows only with the program's code.
@@ -244,11 +244,13 @@ def _read_loop(loop: object) -> References:
 def _read_cache(cache: Any) -> References:
     info, namespace = _LRU_CACHE.cache_info(cache), cache.__dict__
     named = _attributes(namespace.copy())
-    # An unbounded cache keeps its entries in a dict. A bounded one also lists each key and result itself.
-    inner = [each for each in gc.get_referents(cache) if each is not namespace and not is_a(each, type)]
+    inner = [each for each in gc.get_referents(cache) if each is not namespace]
+    table = next(each for each in reversed(inner) if type(each) is dict)
     if info.maxsize is None:
-        return References(named, Items(info.currsize, _entries(next(each for each in inner if type(each) is dict))))
-    return References(named, Items(info.currsize, iter(inner), is_bounded=True))
+        return References(named, Items(info.currsize, _entries(table)))
+    # A bounded cache's table holds only links. The cache itself refers to each key and result.
+    entries = (each for each in inner if each is not table and not is_a(each, type))
+    return References(named, Items(info.currsize, entries, is_bounded=True))
 
 
 class _Layout:

@@ -27,13 +27,13 @@ def is_ours(module: str) -> bool:
     return _package(module) == "leakguard" and not module.startswith(("leakguard.samples", "leakguard.service"))
 
 
-def loaded_modules() -> Iterator[tuple[str, dict[str, Any]]]:
+def loaded_modules(wanted: Callable[[str], bool] = bool) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each one's name and namespace, in the order in which their imports ended.
 
     So an object that several modules import is met first in the module that made it.
     """
     for name, module in sys.modules.copy().items():
-        if type(name) is str and is_a(module, types.ModuleType):
+        if type(name) is str and wanted(name) and is_a(module, types.ModuleType):
             yield name, hooks.namespace_of(module)
 
 
@@ -49,8 +49,8 @@ def _is_standard(module: str, file: str) -> bool:
 
 def module_roots(wanted: Callable[[str], bool]) -> Iterator[Root]:
     """The global variables of the modules whose names are `wanted`."""
-    for module, namespace in loaded_modules():
-        if wanted(module) and not is_ours(module):
+    for module, namespace in loaded_modules(wanted):
+        if not is_ours(module):
             for name, thing in namespace.copy().items():
                 if type(name) is str and not name.startswith(("__", "@")):  # pytest's rewritten asserts use `@`
                     yield Root(f"{module}.{name}", thing)
@@ -58,10 +58,9 @@ def module_roots(wanted: Callable[[str], bool]) -> Iterator[Root]:
 
 def unset_globals(wanted: Callable[[str], bool]) -> Iterator[tuple[str, dict[str, Any], str]]:
     """The global variables that are None, each as its full name, its module's namespace and its key there."""
-    for module, namespace in loaded_modules():
-        if wanted(module):
-            unset = (name for name, thing in namespace.copy().items() if thing is None and type(name) is str)
-            yield from ((f"{module}.{name}", namespace, name) for name in unset if not name.startswith(("__", "@")))
+    for module, namespace in loaded_modules(wanted):
+        unset = (name for name, thing in namespace.copy().items() if thing is None and type(name) is str)
+        yield from ((f"{module}.{name}", namespace, name) for name in unset if not name.startswith(("__", "@")))
 
 
 def is_library(module: str) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from leakguard._holders import hooks
-from leakguard._holders.paths import ITEMS, Trail
+from leakguard._holders.paths import BOUNDED_ITEMS, ITEMS, Trail
 from leakguard._holders.roots import Root, is_library, loaded_modules, module_roots, modules_in, unset_globals
 from leakguard._holders.walk import Walk
 
@@ -23,7 +23,13 @@ class Survey:
         self.walk, self.trails, self._roots = walk, walk.counted(), _identities(roots)
         trails = list(walk.trails())
         self.paths = len(trails)
-        things = [thing for trail in trails for thing in trail.objects]
+        # A cache with a bound changes with nearly every call, and cannot be a finding.
+        things = [
+            thing
+            for trail in trails
+            if ITEMS in trail.children or BOUNDED_ITEMS not in trail.children
+            for thing in trail.objects
+        ]
         self._sizers = [sizer for sizer in map(hooks.sizer, things) if sizer is not None]
         # A large container is only measured: to list its items could cost more than the walk did.
         self._owners = [thing for thing in things if (sizer := hooks.sizer(thing)) is None or sizer() < 10_000]
