@@ -31,6 +31,13 @@ CONDA_FORGE = ["--override-channels", "-c", "conda-forge"]
 SHARED = Path("../shared")
 SCENARIOS = SHARED / "scenarios/check.py"
 FEATURES = ["harm", "defaults", "hangs", "cancellation", "growth"]  # the folders of ../shared/open that pass
+# For each suite of tests/trials/published: the level, the function at fault, a release with the bug, and its fix.
+CANCELLATION_BUGS = {
+    "asyncpg": ("once", "asyncpg.connect_utils._connect", "0.30.0", "0.31.0"),
+    "httpcore": ("once", "httpcore._async.connection_pool.AsyncConnectionPool.handle_async_request", "1.0.2", "1.0.3"),
+    "psycopg_pool": ("once", "psycopg_pool.pool_async.AsyncConnectionPool._getconn_with_check_loop", "3.2.7", "3.3.4"),
+    "sqlalchemy": ("repeated", "sqlalchemy_app.count", "1.4.39", "1.4.40"),  # on the asyncpg from above
+}
 CACHE_BYTECODE = {"PYTHONDONTWRITEBYTECODE": None}  # the tests start Python hundreds of times
 
 
@@ -134,10 +141,9 @@ def serving(command: list[str | Path], ready: str, **options: object) -> Iterato
             server.communicate()
 
 
-@nox.session(python=False)
-def clients(session: nox.Session) -> None:
-    """Real clients against Redis and PostgreSQL on loopback. micromamba fetches the two from conda-forge."""
-    tools = environment(session, PYTHONS[0], "-e", ".[clients]")
+@contextlib.contextmanager
+def databases(session: nox.Session) -> Iterator[dict[str, str]]:
+    """Redis and PostgreSQL on loopback, from conda-forge. Gives the variables that name their ports."""
     # PostgreSQL refuses to run as root, and another user may not be able to read this checkout.
     user = "nobody" if os.geteuid() == 0 else None
     with tempfile.TemporaryDirectory() as name:
@@ -153,8 +159,40 @@ def clients(session: nox.Session) -> None:
         with serving(redis, "Ready to accept connections", **options):
             postgres = [programs / "postgres", "-D", data, "-h", "127.0.0.1", "-k", "", "-p", port := free_port()]
             with serving(postgres, "ready to accept connections", **options):
-                env = CACHE_BYTECODE | {"REDIS_PORT": redis_port, "POSTGRES_PORT": port}
-                session.run(str(tools / "python"), "-m", "pytest", "tests/clients", *session.posargs, env=env)
+                yield {"REDIS_PORT": redis_port, "POSTGRES_PORT": port}
+
+
+@nox.session(python=False)
+def clients(session: nox.Session) -> None:
+    """Real clients against real servers."""
+    tools = environment(session, PYTHONS[0], "-e", ".[clients]")
+    with databases(session) as ports:
+        session.run(
+            str(tools / "python"), "-m", "pytest", "tests/clients", *session.posargs, env=CACHE_BYTECODE | ports
+        )
+
+
+@nox.session(python=False)
+def cancellation(session: nox.Session) -> None:
+    """The kind cancellation finds a published bug in an old release, and is quiet on the fix."""
+    tools = environment(session, PYTHONS[0], ".", "pytest-asyncio", "greenlet", "psycopg[binary]")
+    with databases(session) as ports:
+        for library, (level, function, buggy, fixed) in CANCELLATION_BUGS.items():
+            with tempfile.TemporaryDirectory() as folder:
+                shutil.copytree("tests/trials/published", folder, dirs_exist_ok=True)
+                # A library's awaits are tried only if it is the project.
+                project = library if function.startswith(f"{library}.") else "app"
+                Path(folder, "pyproject.toml").write_text(f"[project]\nname = '{project}'\n")
+                pytest = [str(tools / "python"), "-m", "pytest", f"{library}_suite.py", "--asyncio-mode=auto"]
+                pytest.append(f"--leakguard-cancel={level}")
+                with session.chdir(folder):
+                    session.run(str(tools / "pip"), "install", "--quiet", f"{library}=={buggy}")
+                    output = session.run(*pytest, env=CACHE_BYTECODE | ports, silent=True, success_codes=[1])
+                    if f"left something behind: {function}" not in output:
+                        session.error(f"it did not name {function}:\n{output}")
+                    session.run(str(tools / "pip"), "install", "--quiet", f"{library}=={fixed}")
+                    if "leakguard: no leaks (off" not in session.run(*pytest, env=CACHE_BYTECODE | ports, silent=True):
+                        session.error(f"{library} {fixed} was not tried")
 
 
 @nox.session(python=False)
