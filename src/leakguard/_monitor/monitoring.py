@@ -42,8 +42,8 @@ class Monitoring:
         self._said: set[str] = set()
         self._has_failed, self._rested_at, self._sampled_at = False, 0.0, Real.clock()
         self._answer, self._answer_until = b"", 0.0
-        # A proof takes some 50 microseconds, so `more` is about a twentieth of the interval.
-        self._effort = Effort(400, 1000 + int(1000 * min(settings.interval or 0, 60)))
+        # A proof takes some 150 microseconds, so `more` is about a twentieth of the interval.
+        self._effort = Effort(400, 1000 + int(300 * min(settings.interval or 0, 60)))
         self.patches = self._sampler.session.patches
         self.latest: Overview | None = None
 

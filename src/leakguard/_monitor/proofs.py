@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from leakguard._core.ledger import Origin
-from leakguard._waits.stuck import Proof, prove
+from leakguard._waits.stuck import Keepers, Proof, prove
 
 T = TypeVar("T")
 _OLDEST = 3  # of each site are always tried, since whatever is stuck soon becomes the oldest
@@ -38,7 +38,7 @@ class Proofs:
         self._owed = max(self._owed - effort.seconds, 0)
         if self._owed and not changed:
             return
-        some, began = effort.some, time.thread_time()
+        some, began, keepers = effort.some, time.thread_time(), Keepers(pause)
         total = sum(map(len, sites))
         start = self._next if self._next < total and some < total else 0
         self._next = start + some
@@ -46,11 +46,11 @@ class Proofs:
         oldest = (origin for site in sites for origin in itertools.islice(self._unproved(site), _OLDEST))
         tried = {origin.serial: origin for origin in (*in_rotation, *oldest)}
         # What began together is the most likely to be entangled.
-        changed |= self._try((tried[serial] for serial in sorted(tried)), pause)
+        changed |= self._try((tried[serial] for serial in sorted(tried)), keepers, pause)
         self._owed = 0 if changed else time.thread_time() - began
         suspect = (site for site in sites if changed and any(origin.serial in changed for origin in site))
         rest = (origin for site in suspect for origin in self._unproved(site) if origin.serial not in tried)
-        self._try(itertools.islice(rest, effort.more), pause)
+        self._try(itertools.islice(rest, effort.more), keepers, pause)
 
     def _drop_lapsed(self, pause: Callable[[], None]) -> set[int]:
         """Forget the proofs that no longer hold, and those that depend on them. Returns their serials."""
@@ -64,11 +64,11 @@ class Proofs:
     def _unproved(self, site: list[Origin]) -> Iterator[Origin]:
         return (origin for origin in site if origin.serial not in self._held)
 
-    def _try(self, origins: Iterable[Origin], pause: Callable[[], None]) -> set[int]:
+    def _try(self, origins: Iterable[Origin], keepers: Keepers, pause: Callable[[], None]) -> set[int]:
         """The serials of those that are newly proved. An earlier proof that now fails is dropped."""
         new = set()
         for part in _parts(origins, _AT_ONCE, pause):
-            proved = prove((origin() for origin in part), pause)
+            proved = prove((origin() for origin in part), pause, keepers)
             for origin in part:
                 earlier = self._held.pop(origin.serial, None)
                 if (entry := proved.get(id(origin()))) is not None:
