@@ -421,7 +421,7 @@ def test_a_library_may_silence_its_own(tmp_path):
 def test_a_later_failure_in_a_gather(loop, log):
     async def main():
         with pytest.raises(KeyError):
-            await asyncio.gather(crash(KeyError()), crash(IndexError()), other_crash())
+            await asyncio.gather(crash(KeyError()), crash(IndexError()), crash(StopAsyncIteration()), other_crash())
         read = asyncio.create_task(crash(EOFError()))
         job = asyncio.get_running_loop().run_in_executor(None, refuse)
         with pytest.raises(KeyError):

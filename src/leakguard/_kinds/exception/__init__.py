@@ -107,6 +107,8 @@ class Exceptions(Kind):
         failure = hooks.failure_of(future)
         if failure is None or (origin := self._origin_of(failure.future)) is None:
             return False
+        if type(failure.error) is StopAsyncIteration:  # `anext` has only reached the end
+            return False
         if passed_to is not None and (caller := self._registrations.of(passed_to)) is not None:
             origin.lines, origin.heritage = caller.lines, caller.heritage
         files = {place.code.co_filename for place in (*origin.lines[:1], *failure.stack)}
