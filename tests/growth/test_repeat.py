@@ -50,6 +50,9 @@ APP = """
     def order():
         orders.append({"total": 1})
 
+    def mail():
+        mailer.send("hello")
+
     async def poll():
         await asyncio.sleep(3600)
 
@@ -89,6 +92,9 @@ APP = """
 
         def spawn(self, job):
             self.jobs.append(asyncio.create_task(job))
+
+        def on(self, callback):
+            self.callbacks.append(callback)
 
         def add(self, page):
             self.pages.append({"page": page})
@@ -198,6 +204,15 @@ def test_what_the_test_itself_piles_up_is_no_finding(shop):
         yield
         app.orders.clear()
 
+    @pytest.fixture(scope="module")
+    def fake_mailer():
+        class Fake:
+            def __init__(self): self.sent = []
+            def send(self, text): self.sent.append(text)
+        app.mailer = Fake()
+
+    def test_fake(fake_mailer): app.mail()
+    async def test_own_listener(site): site.on(site.watch)
     async def test_plain_data(site): site.add("home")
     async def test_work_in_flight(site): await site.notify()
     async def test_own_job(site): site.spawn(asyncio.Event().wait())

@@ -21,14 +21,20 @@ class Adder(NamedTuple):
 
 
 class Adders:
-    """`probes` give a number that rises when their container is added to."""
+    """`probes` give a number that rises when their container is added to. `on_call` is given each frame of own code."""
 
-    def __init__(self, probes: Mapping[str, Callable[[], int]], is_own: Callable[[str], bool]) -> None:
-        self._probes, self._is_own = probes, is_own
+    def __init__(
+        self,
+        probes: Mapping[str, Callable[[], int]],
+        is_own: Callable[[str], bool],
+        on_call: Callable[[FrameType], None],
+    ) -> None:
+        self._probes, self._is_own, self._on_call = probes, is_own, on_call
         self._sizes = {key: probe() for key, probe in probes.items()}
         self._running: dict[int, Adder | None] = {}  # by thread
         self._added: dict[str, collections.Counter[object]] = {key: collections.Counter() for key in probes}
         self._adders: dict[object, Adder] = {}
+        self._fault: Exception | None = None
 
     def of(self, key: str) -> Adder | None:
         """The line that added most."""
@@ -47,10 +53,22 @@ class Adders:
             sys.settrace(tracer)
             _tracers.remove(self)
             self._probes = {}
+        if self._fault is not None:
+            raise self._fault
 
     def step(self, frame: FrameType, event: str, _: object) -> Any:
         if self not in _tracers:
             return None
+        try:
+            return self.step if self._note(frame, event) else None
+        except RecursionError:  # the user's code is near the limit
+            return None
+        except Exception as error:  # Python would raise it in the user's code
+            self._fault = error
+            return None
+
+    def _note(self, frame: FrameType, event: str) -> bool:
+        """Returns whether to trace the frame's lines."""
         adder = self._running.get(get_ident())
         for key, probe in self._probes.items():
             size, self._sizes[key] = self._sizes[key], probe()
@@ -60,7 +78,11 @@ class Adders:
                 if adder is not None:
                     self._adders[line] = adder
         self._running[get_ident()] = self._locate(frame.f_back if event == "return" else frame)
-        return self.step if self._is_own(frame.f_code.co_filename) else None
+        if not self._is_own(frame.f_code.co_filename):
+            return False
+        if event == "call":
+            self._on_call(frame)
+        return True
 
     def _locate(self, frame: FrameType | None) -> Adder | None:
         """What lies beyond a loop's callback, or beyond pytest, has no part in this."""

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import gc
 from collections.abc import Callable, Generator, Iterable
+from types import FrameType
 from typing import NamedTuple, Protocol
 
 from leakguard._core.frames import Frames
@@ -46,6 +47,9 @@ class GrowthRules(Protocol):
 
     def is_candidate(self, addition: Addition) -> bool:
         """Asked before the line that adds is known. It spares most tests the slower rounds."""
+
+    def on_call(self, frame: FrameType) -> None:
+        """Own code is entered during the traced round."""
 
     def growth(self, addition: Addition) -> Growth | None: ...
 
@@ -110,7 +114,8 @@ class Rounds:
     def _examine(self, keys: list[str]) -> Generator[float, None, list[Growth]]:
         """Trace one round, and describe what it adds."""
         regions = {key: region for key in keys if (region := self._scene.region_of(key))}
-        adders = Adders({key: probe_for(key, region) for key, region in regions.items()}, self._rules.is_own)
+        probes = {key: probe_for(key, region) for key, region in regions.items()}
+        adders = Adders(probes, self._rules.is_own, self._rules.on_call)
         before = self._scene.measure()
         with adders.tracing():
             yield from self._run(1)

@@ -119,6 +119,9 @@ class _AnyGrowth:
     def is_candidate(self, addition: Addition) -> bool:
         return True
 
+    def on_call(self, frame: types.FrameType) -> None:
+        pass
+
     def growth(self, addition: Addition) -> Growth:
         things = addition.things
         origin = addition.adder.place if addition.adder else activity.started_at(things, self._own)

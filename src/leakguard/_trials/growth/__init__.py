@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import sys
 
 from leakguard._holders.scene import Modules
 from leakguard._model import BASIC_KINDS
@@ -40,8 +39,7 @@ def conduct(runner: TrialRunner) -> None:
 
 
 def install() -> None:
-    """Have each coroutine note the line that made it, which tells the test's jobs from the product's."""
-    sys.set_coroutine_origin_tracking_depth(1)
+    """It needs no hook before the user's imports."""
 
 
 class _Heap:

@@ -1,12 +1,12 @@
 """Which growth is the product's, and which the test's own."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from leakguard._cpython.names import code_of, is_a, is_coroutine
-from leakguard._cpython.places import Place
+from leakguard._cpython.places import Place, variables
 from leakguard._holders import activity, hooks
 from leakguard._holders.additions import Addition, neighbours
 from leakguard._holders.rounds import Growth
@@ -32,11 +32,14 @@ class WholeRules:
         is_code = bool(addition.items) and all(is_a(item, type) for item in addition.items)  # a test's local classes
         return not is_code and addition.key not in self._cleared
 
+    def on_call(self, frame: types.FrameType) -> None:
+        pass
+
     def growth(self, addition: Addition) -> Growth | None:
         adder = addition.adder
+        if adder and adder.is_direct and not (self._is_product(adder.place.code.co_filename) or addition.is_in_cache):
+            return None  # the test puts them there, or a fake of its making does
         is_fed = adder is not None and any(map(self._is_product, adder.files))
-        if adder is not None and adder.is_direct and not is_fed and not addition.is_in_cache:
-            return None  # the test itself puts them there
         if addition.is_in_library and not is_fed and not self._holds_product(addition):
             return None
         return self._growth(addition, adder.place if adder else self._started_at(addition))
@@ -70,9 +73,17 @@ class BodyRules(WholeRules):
     ) -> None:
         super().__init__(rerun, reported, cleared)
         self._leaked_at = leaked_at
+        self._arguments: dict[int, object] = {}  # what the test has passed to product code, by id
 
     def is_candidate(self, addition: Addition) -> bool:
-        return super().is_candidate(addition) and self._is_active(addition) and not self._runs_test_code(addition)
+        return super().is_candidate(addition) and self._is_active(addition) and not self._is_handed_over(addition)
+
+    def on_call(self, frame: types.FrameType) -> None:
+        code, caller = frame.f_code, frame.f_back
+        if caller and self._is_product(code.co_filename) and self._is_test_code(caller.f_code.co_filename):
+            names = inspect.getargs(code)
+            given = [*map(variables(frame).get, names.args), *_tuple(variables(frame).get(names.varargs or ""))]
+            self._arguments.update({id(each): each for each in given})
 
     def growth(self, addition: Addition) -> Growth | None:
         if not self.is_candidate(addition):
@@ -100,17 +111,23 @@ class BodyRules(WholeRules):
         origins = self._rerun.session.kind(Resources).table.since(self._rerun.since)
         return (thing for origin in origins if (resource := origin()) and (thing := resource.thing()) is not None)
 
-    def _runs_test_code(self, addition: Addition) -> bool:
-        """Whether the test has handed it over, as a job or a listener. Then each round asks for one more."""
+    def _is_handed_over(self, addition: Addition) -> bool:
+        """Whether the test has made it, as a job or a listener. Then each round asks for one more."""
         runners = [each for each in addition.things if activity.is_callback(each) or activity.is_worker(each)]
-        files = [_file_of_code(each) for each in (*addition.items, *addition.things, *neighbours(runners))]
-        made_at: Iterator[Any] = (each.cr_origin for each in addition.things if type(each) is types.CoroutineType)
-        return any(map(self._is_test_code, [*files, *(origin[0][0] for origin in made_at if origin)]))
+        others = [each for each in addition.things if is_coroutine(each) or activity.is_resource(each)]
+        if any(id(each) in self._arguments for each in (*runners, *others)):
+            return True
+        near = (*addition.items, *addition.things, *neighbours(runners))
+        return any(self._is_test_code(_file_of_code(each)) for each in near)
 
     def _serves_fixture(self, addition: Addition) -> bool:
         """For what only a loop or thread holds: it may belong to an object that each round makes afresh."""
         owners = [each for each in neighbours(addition.things) if self._is_products_object(each)]
         return any(map(addition.is_old, owners)) or (not owners and any(map(activity.is_worker, addition.things)))
+
+
+def _tuple(thing: object) -> tuple[object, ...]:
+    return thing if type(thing) is tuple else ()
 
 
 def _file_of_code(thing: object) -> str:
