@@ -138,7 +138,8 @@ def test_a_test_that_cannot_be_tried_is_named_and_spoils_no_other(shop):
 
     async def test_hangs():
         if IS_TRIAL:
-            log(subprocess.Popen([sys.executable, "-IS", "-c", "import time; time.sleep(100)"]).pid)
+            sleeper = [sys.executable, "-IS", "-c", "import time; time.sleep(100)"]
+            log(subprocess.Popen(sleeper, start_new_session=True).pid)
             await app.permit.acquire()
             await asyncio.Event().wait()
 

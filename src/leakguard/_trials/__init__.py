@@ -59,6 +59,10 @@ class Rerun(Protocol):
     phase: Phase
     since: int  # a serial from before the latest run, and after the setup of its wider fixtures
 
+    @property
+    def timed_out(self) -> bool:
+        """Whether a time limit has interrupted the test."""
+
     def is_product(self, file: str) -> bool: ...
 
     def run(self, body: Body | None = None) -> bool:

@@ -1,12 +1,10 @@
 """What a trial process needs and Python has no public way to do."""
 
 import atexit
-import contextlib
 import os
 import subprocess
-from collections.abc import Iterator
-
-exit_now = os._exit
+import sys
+from typing import NoReturn
 
 
 def interpreter_flags() -> list[str]:
@@ -14,11 +12,16 @@ def interpreter_flags() -> list[str]:
     return subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined, no-any-return]
 
 
-@contextlib.contextmanager
-def own_exit_hooks() -> Iterator[None]:
-    """In a forked child: run the `atexit` hooks that the block registers, and leave the parent's to the parent."""
+def forget_exit_hooks() -> None:
+    """In a forked child: leave the parent's `atexit` hooks to the parent."""
     atexit._clear()
+
+
+def exit_now(status: int) -> NoReturn:
+    """Run the `atexit` hooks, and wait for no thread that a trial has left."""
     try:
-        yield
-    finally:
         atexit._run_exitfuncs()
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+    finally:
+        os._exit(status)

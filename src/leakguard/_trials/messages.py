@@ -14,7 +14,7 @@ class Request(NamedTuple):
     spec: Any
     seconds: float  # how long the test took in the run
     teardown: float  # its teardown's part of that
-    longest_fixture: float  # the longest setup or teardown in the run
+    longest_phase: float  # the longest setup, call or teardown in the run
 
 
 class Ready(NamedTuple):

@@ -55,7 +55,7 @@ class TrialProcess:
 
     def ask(self, request: Request) -> Reply:
         worker = self._ready_worker()
-        self.is_fresh, self._limit = False, 10 + 3 * request.longest_fixture
+        self.is_fresh, self._limit = False, 10 + 3 * request.longest_phase
         result = None
         self._send(request)
         while isinstance(message := self._receive(worker), Result):

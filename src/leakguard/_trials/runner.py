@@ -53,7 +53,7 @@ class TrialRunner:
     replay: str | None  # if set, run only the trial that was reported with this name
     launch: Launch
     log: TrialLog
-    longest_fixture: float
+    longest_phase: float
     progress: Callable[[str], None]
     replay_command: Callable[[PassedTest, str], str]  # takes a test, and the value for the replay flag
 
@@ -94,7 +94,7 @@ class TrialRunner:
         if fresh:
             self._process.retire()
         was_fresh = self._process.is_fresh
-        reply = self._process.ask(Request(test.id, spec, test.seconds, test.teardown, self.longest_fixture))
+        reply = self._process.ask(Request(test.id, spec, test.seconds, test.teardown, self.longest_phase))
         self.log.faults |= reply.faults
         result = reply.result or Result(untried=_CRASHED)
         if result.untried is not None and not (was_fresh or result.leaks):

@@ -4,6 +4,7 @@ A worker is forked before any fixture has run, and only where it would share not
 this process is the one worker, and the run starts another to replace it.
 """
 
+import atexit
 import contextlib
 import os
 import select
@@ -100,22 +101,31 @@ _poll = select.poll  # bound before gevent can replace it
 def serve(channel: Channel, work: Callable[[], None]) -> None:
     """Call `work` in each worker."""
     if not _can_fork(channel.descriptor):
+        atexit.register(_kill_descendants, set(psutil.Process().children(recursive=True)))
         work()
         return
     while (pid := os.fork()) != 0:
         os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         with contextlib.suppress(OSError):
-            os.killpg(pid, signal.SIGKILL)  # the children that its trials left
+            os.killpg(pid, signal.SIGKILL)  # the orphans of its trials
         if os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == _RUN_IS_OVER:
             return
     try:
         os.setpgid(0, 0)
-        with hooks.own_exit_hooks():
-            work()
+        hooks.forget_exit_hooks()
+        atexit.register(_kill_descendants, set())
+        work()
     except BaseException:
         traceback.print_exc()
     finally:
         hooks.exit_now(_RUN_IS_OVER if channel.is_closed else 0)
+
+
+def _kill_descendants(spared: set[psutil.Process]) -> None:
+    """Those that the trials have left. What was there before is for its owner to stop."""
+    for process in set(psutil.Process().children(recursive=True)) - spared:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
 
 
 def _can_fork(channel: int) -> bool:

@@ -14,8 +14,9 @@ from leakguard._model import BASIC_KINDS
 from leakguard._trials import PassedTest, Rerun, Result
 from leakguard._trials.cancellation import tracing
 from leakguard._trials.cancellation.awaits import Await
+from leakguard._trials.cancellation.leftovers import key_of
 from leakguard._trials.cancellation.probes import Plan, Rehearsal, Survey, Target
-from leakguard._trials.cancellation.trial import Cancel, Moment, Trial, key_of
+from leakguard._trials.cancellation.trial import Cancel, Moment, Trial
 from leakguard._trials.runner import FAILED, TrialRunner
 
 KINDS = frozenset([*BASIC_KINDS, "resource", "lock"])

@@ -41,7 +41,7 @@ class TrialsPlugin:
         self._since = 0
         self._order: list[str] = []
         self._seconds: dict[str, float] = {}
-        self._longest_fixture = 0.0
+        self._longest_phase = 0.0
         self._troubled: set[str] = set()
         self._facts: dict[str, dict[str, Any]] = {}
 
@@ -79,8 +79,7 @@ class TrialsPlugin:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         test = report.nodeid
         self._seconds[test] = self._seconds.get(test, 0) + max(report.duration, 0)
-        if report.when != "call":
-            self._longest_fixture = max(self._longest_fixture, report.duration)
+        self._longest_phase = max(self._longest_phase, report.duration)
         if not report.passed:
             self._troubled.add(test)
         elif facts := getattr(report, _FACTS, None):
@@ -101,7 +100,7 @@ class TrialsPlugin:
                     replay=name if replayed else None,
                     launch=Launch(self._command, self._config.invocation_params.dir, self._env, self._startup),
                     log=log,
-                    longest_fixture=self._longest_fixture,
+                    longest_phase=self._longest_phase,
                     progress=progress.show,
                     replay_command=self._replay_command,
                 ).conduct()

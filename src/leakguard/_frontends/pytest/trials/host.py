@@ -19,6 +19,7 @@ from leakguard._frontends.pytest.trials.rerun import PytestRerun
 from leakguard._judge import records
 from leakguard._model import BASIC_KINDS
 from leakguard._trials import Result, Twist, twist_of, worker
+from leakguard._trials.hooks import exit_now
 from leakguard._trials.messages import Done, Request
 
 # Options that would write over the run's files, wait for a person, or select other tests than the run's.
@@ -46,7 +47,7 @@ def main() -> None:
     channel = worker.Channel(int(descriptor), pytest.fail.Exception)
     twist = twist_of(kind)
     twist.install()
-    sys.exit(pytest.main(sys.argv[1:], plugins=[_Host(twist, channel, Path(folder))]))
+    exit_now(pytest.main(sys.argv[1:], plugins=[_Host(twist, channel, Path(folder))]))
 
 
 class _Host:

@@ -37,13 +37,17 @@ class PytestRerun:
         self._test_files = {str(item.path) for item in tests.items}
         self._patterns: list[str] = tests.config.getini("python_files")
         self._request = Request("", None, 0, 0, 0)
-        self._is_hurried = self._passed = self._fixture_failed = False
+        self._has_run = self._is_hurried = self._passed = self._fixture_failed = False
 
     def _is_product(self, file: str) -> bool:
         if not self.watch.own.is_product(file) or file in self._test_files or file.startswith(_CHECKER):
             return False
         # With `*.py`, the patterns say nothing of which files are tests.
         return not any(fnmatch.fnmatch(os.path.basename(file), each) for each in self._patterns if each != "*.py")
+
+    @property
+    def timed_out(self) -> bool:
+        return self._channel.timed_out
 
     @property
     def is_spoiled(self) -> bool:
@@ -74,7 +78,7 @@ class PytestRerun:
         finally:
             vars(item).pop("runtest", None)
             hooks.forget_run(item)
-        self.phase = "shared"
+        self.phase, self._has_run = "shared", True
         self._channel.limit(_BETWEEN_RUNS)
         return self._passed and not self._channel.timed_out
 
@@ -111,10 +115,11 @@ class PytestRerun:
     def _limit(self) -> float:
         seconds = self._request.seconds
         if self.phase == "shared":
-            return 10 + 3 * self._request.longest_fixture
+            return 10 + 3 * self._request.longest_phase
         if self._is_hurried:
             return 1 + 5 * self._request.teardown if self.phase == "teardown" else _TO_UNWIND + min(seconds, 1)
-        return 3 + 5 * seconds
+        # A worker's first test also pays for the imports and caches that an earlier test paid for in the run.
+        return 3 + 5 * seconds + (0 if self._has_run else min(self._request.longest_phase, 30))
 
     def _enter(self, phase: Phase) -> None:
         self.phase = phase
