@@ -304,6 +304,10 @@ class Shop:
         await io()
 
 
+async def serves(stop):
+    await stop.wait()
+
+
 class Outbox:
     def __init__(self):
         self.unsent, self.locks = [], [asyncio.Lock(), asyncio.Lock()]

@@ -48,6 +48,18 @@ async def test_blocks():
         pass
 
 
+@pytest.fixture
+async def server():
+    task = once.spawn(once.serves(stop := once.asyncio.Event()))
+    yield
+    stop.set()
+    await once.asyncio.wait([task])
+
+
+async def test_a_result_that_arrives_only_in_the_teardown(server):
+    await once.asyncio.sleep(0)
+
+
 async def test_outbox():
     await once.Outbox().buffers()
     await once.Outbox().leaks_in_its_second_pass()

@@ -22,6 +22,7 @@ from leakguard._trials.runner import FAILED, TrialRunner
 KINDS = frozenset([*BASIC_KINDS, "resource", "lock"])
 _SLOW = 2.0
 _UNREACHED = "did not reach the same await when run alone"
+_NO_RESULT = "the result came only once the task was ending, so there was nothing to try"
 _UNJUDGED = "the loop stopped before the cancellation had taken effect"
 
 install = tracing.install
@@ -109,7 +110,8 @@ def _try(runner: TrialRunner, test: PassedTest, plan: Plan, is_repeated: bool, n
         if runner.replay in (None, "", name):
             spec = Cancel(plan, is_repeated, moment, frozenset(runner.reported))
             result, is_spoiled = runner.run(test, spec, fresh=is_spoiled), False
-            runner.count(test, result)
+            if result.notes != _NO_RESULT:
+                runner.count(test, result)
             runner.report(test, spec, result, name, key_of)
 
 
@@ -139,4 +141,6 @@ def _cancel(rerun: Rerun, spec: Cancel) -> Result:
     with tracing.listening(trial):
         rerun.run(body)
     trial.is_closed = True
+    if spec.moment == "arrived" and trial.has_waited and not trial.has_cancelled:
+        return Result(notes=_NO_RESULT)
     return trial.result or Result(untried=_UNJUDGED if trial.has_cancelled else _UNREACHED, spoiled=True)

@@ -16,6 +16,7 @@ from leakguard._trials.cancellation.waits import Wait
 
 _MOST_CHECKS = 200  # waits at one await that could not be cancelled, after which it is passed over
 _RESULT_DEPTH = 6
+_PHASES = ("setup", "call")  # to cancel a wider fixture or a teardown would skip cleanup that later tests rely on
 
 Duties = Mapping[tuple[Function, tuple[object, ...]], Duty]  # by the function and the taking's name
 
@@ -70,15 +71,14 @@ class Probe(CallTracker):
         self.places[frame] = place = place._replace(is_again=True) if place in self._passed.get(frame, ()) else place
         if not self.wants(place):
             return
-        # To cancel a wider fixture or a teardown would skip cleanup that later tests rely on.
-        if (task := hooks.running_task()) is None or self.rerun.phase not in ("setup", "call"):
+        if (task := hooks.running_task()) is None or self.rerun.phase not in _PHASES:
             return
         self._checks[place] += 1
         seen = waits.awaiting_frames(frame)
 
         def check(_: object = None) -> None:
             with self.rerun.session.contain, self._lock:
-                if self.wants(place) and not task.done():
+                if self.wants(place) and not task.done() and self.rerun.phase in _PHASES:
                     wait = waits.wait_of(task, seen, self.rerun.is_product)
                     is_ending = any(each.cancelling() for each in wait.tasks)
                     if not (wait.is_shielded or is_ending or (wait.is_cleanup and not self.is_repeated)):

@@ -39,7 +39,7 @@ class Trial(Probe):
         labels = frozenset(str(name[1]) for _, name in spec.plan.duties if name[0] == "state")
         super().__init__(rerun, spec.is_repeated, spec.plan.target.functions, labels)
         self.wants_lines = bool(labels)
-        self.has_cancelled = False
+        self.has_waited = self.has_cancelled = False
         self.is_closed = False  # the test is over, though its loop may run again
         self.result: Result | None = None
         self._spec = spec
@@ -52,6 +52,7 @@ class Trial(Probe):
         return not (self.has_cancelled or self.is_closed) and place == self._spec.plan.target.place
 
     def schedule(self, task: Any, awaited: Any, check: Any) -> None:
+        self.has_waited = True
         # After `other.cancel()`, a CancelledError from awaiting `other` is expected, and is rightly swallowed.
         self._awaits_cancelled_task = any(each.cancelling() for each in all_tasks(task.get_loop()))
         if self._spec.moment == "waiting":
