@@ -3,7 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from leakguard._core import session as sessions
 from leakguard._core.frames import Frames, OwnCode
@@ -14,12 +14,15 @@ from leakguard._report.words import count, plain
 from leakguard._waits import wait
 from leakguard._waits.awaits import is_main
 from leakguard._waits.crashes import Crash, crashes
-from leakguard._waits.graph import Waiter, WaitGraph
+from leakguard._waits.graph import WaitGraph
 from leakguard._waits.hooks import threads
+from leakguard._waits.rescuers import wakers_of
 from leakguard._waits.rows import Row, Rows, cause_of, short_name
+from leakguard._waits.waiter import Waiter
 
 _MOST_ROWS, _MOST_CRASHES = 40, 5  # in one part of the report
 _RETRIES = 3
+_MOST_SEARCHES, _MOST_SEARCHED = 2, 50  # for whoever would set an event, and tasks in each search
 _WIDEST = 32  # of the column of names
 
 
@@ -59,6 +62,7 @@ class Writer:
     def __init__(self, graph: WaitGraph, own: OwnCode, frames: Frames) -> None:
         self._graph, self._own, self._frames = graph, own, frames
         self._rows = Rows(graph, own)
+        self._searches = 0
 
     def write(
         self, headline: str, test_thread: int | None, crashed: Sequence[Crash], caller: int | None = None
@@ -70,13 +74,15 @@ class Writer:
         asking += [steps[thread] for thread in asking if thread in steps]
         everyone = [each for each in graph.everyone() if each not in steps and self._is_worth_a_row(each)]
         rows = {each: row for each in everyone if (row := self._rows.of(each.subject)) is not None}
+        for proxy in filter(None, map(self._rows.proxy_of, everyone)):
+            rows.pop(proxy, None)
         for each in rows.keys() & asking:
             rows[each] = rows[each]._replace(state="runs", waits_for="", holders=())
         holding = [each for each, row in rows.items() if row.state == "holds the loop"]
         roots = [*holding, *self._roots(test_thread)]
-        needed = list(graph.reached_from(roots, lambda each: [*graph.needs_of(each), *each.children]))
+        needed = list(graph.reached_from(roots, self._follow))
         causes = [each for each in needed if not graph.awaited_by(each)]
-        needed = [*holding, *causes, *reversed(needed)]
+        needed = [*holding, *sorted(causes, key=lambda each: not graph.holds_for(each)), *reversed(needed)]
         first = self._lines(rows.pop(each) for each in needed if each in rows)
         is_explained = causes and all(graph.holds_for(each) for each in causes)
         crash_lines = [] if is_explained else self._crash_lines(crashed)
@@ -94,6 +100,18 @@ class Writer:
             text += [f"  and {count(len(lines) - _MOST_ROWS, 'more row')}"] if len(lines) > _MOST_ROWS else []
         at = next((line.at for line in (*first, *others) if line.at is not None and line.at._in_project), None)
         return WaitReport("\n".join(map(plain, text)), at)
+
+    def _follow(self, waiter: Waiter) -> list[Any]:
+        """Whom it waits for, and its task groups' tasks. For an event or a queue: the parked tasks that would feed it."""
+        graph, its = self._graph, waiter.wait
+        found = graph.needs_of(waiter)
+        if not found and its.is_blocked and its.primitive.wakers and self._searches < _MOST_SEARCHES:
+            self._searches += 1
+            parked = [
+                each for task in graph.tasks[:_MOST_SEARCHED] if (each := graph.of(task)) and each.wait.is_blocked
+            ]
+            found = [each.subject for each in wakers_of(waiter, parked)]
+        return [*found, *waiter.children]
 
     def _roots(self, test_thread: int | None) -> list[Waiter]:
         """The test's thread, or else the main one. Then the tasks for which loops are being run."""

@@ -13,11 +13,12 @@ meanwhile. Holders come from the `with` blocks that tasks and threads are in, an
 
 | module | job |
 |---|---|
-| `wait`, `hooks/` | Read what one task or thread waits on. |
-| `graph` | Links waiters to what they await and to holders. |
+| `wait`, `waiter`, `hooks/` | Read what one task or thread waits on. |
+| `graph`, `holds` | Links waiters to what they await and to holders. |
 | `rows` | Plain facts and words for one waiter. |
 | `awaits` | Direct waits between tasks, for leak reports. |
 | `reach` | What running code could still touch. |
-| `stuck`, `regions`, `timeouts` | The proof that nothing can wake a task. |
-| `deadlocks` | The verdict on a thread that waits. |
+| `stuck`, `regions`, `timeouts`, `keepers` | The proof that nothing can wake a task. |
+| `deadlocks`, `rescuers`, `unblock` | The verdict on a thread that waits, and the end of its wait. |
+| `crashes` | Tasks that died, and so may not have delivered. |
 """

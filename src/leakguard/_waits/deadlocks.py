@@ -17,10 +17,11 @@ from leakguard._cpython.places import module_of
 from leakguard._cpython.real import OWN_THREADS
 from leakguard._cpython.system import ask
 from leakguard._waits import wait
-from leakguard._waits.graph import Waiter, WaitGraph
+from leakguard._waits.graph import WaitGraph
 from leakguard._waits.hooks import schedulers, tasks, threads
-from leakguard._waits.rescuers import can_be_rescued, would_wake
+from leakguard._waits.rescuers import can_be_rescued, wakers_of
 from leakguard._waits.stuck import prove
+from leakguard._waits.waiter import Waiter
 
 _SIGHTINGS = 3
 _MOST_FAILURES = 8  # in a row
@@ -149,7 +150,7 @@ class Detector:
             if needs := graph.needs_of(waiter):
                 if not all(graph.of(each) for each in needs):
                     return False  # a holder has ended, or nobody is known to complete a future
-            elif id(waiter.subject) not in proved or not would_wake(others, waiter):
+            elif id(waiter.subject) not in proved or not any(wakers_of(waiter, others)):
                 return False
         handlers = schedulers.users_signal_handlers()
         if schedulers.is_alarm_set(handlers) or (handlers and self._has_started_a_process()):

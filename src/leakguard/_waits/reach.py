@@ -48,6 +48,7 @@ class Reach:
         self._closed = closed
         self.objects: dict[int, Any] = {}
         self.verbs: set[str] = set()
+        self.stops_a_loop = False
         self.is_complete = True  # False if it stopped at the limit
         self._limit, self._pause = limit, pause
         self._queue: collections.deque[Any] = collections.deque()
@@ -83,14 +84,16 @@ class Reach:
     def _visit(self, thing: Any) -> None:
         cls = type(thing)
         if cls is types.FunctionType:
-            self._queue.append(thing.__dict__.get("__wrapped__"))
+            self._offer(thing.__dict__)
             if not self._read_code(thing.__code__, thing.__globals__):
                 self._name([thing.__name__])  # it was passed as a callback, as `Lock.release` may be
             if not _is_ours(thing.__globals__.get("__name__")):
                 self._queue += (thing.__closure__, thing.__defaults__, thing.__kwdefaults__)
         elif cls in _FUNCTIONS:
-            self._name([name] if type(name := getattr(thing, "__name__", None)) is str else [])
-            self._queue += (getattr(thing, "__self__", None), getattr(thing, "__func__", None))
+            name, bound_to = getattr(thing, "__name__", None), getattr(thing, "__self__", None)
+            self._name([name] if type(name) is str else [])
+            self.stops_a_loop |= name == "stop" and names.is_a(bound_to, loops.Loop)
+            self._queue += (bound_to, getattr(thing, "__func__", None))
         elif names.is_coroutine(thing):
             if (frame := names.frame_of(thing)) is not None:
                 self._read_code(frame.f_code, frame.f_globals)
@@ -103,8 +106,10 @@ class Reach:
         elif issubclass(cls, type):
             for base in bases_of(thing):
                 self._is_users_class(base)
+        elif tasks.is_future(thing) and thing.done():
+            self._queue += gc.get_referents(thing)  # its result
         elif tasks.is_future(thing) and not tasks.is_task(thing):
-            self._queue += tasks.callbacks_of(thing)
+            self._queue += (each for each in tasks.callbacks_of(thing) if not tasks.is_wakeup(each))
         elif names.is_a(thing, loops.Wrapper):
             self._queue.append(thing.__wrapped__)
         elif not (is_boundary(thing) or _is_ours(vars(cls).get("__module__"))):
@@ -146,8 +151,11 @@ class Reach:
         if not _is_users(code.co_filename, str(its_globals.get("__name__"))):
             return False
         used = list(_names_in(code))
+        if "stop" in used:
+            self.stops_a_loop |= any("loop" in name.lower() for name in (*used, *code.co_varnames, *code.co_freevars))
         self._name(used)
         self._queue += map(its_globals.get, used)
+        self._queue += map(sys.modules.get, used)  # it may import them itself
         return True
 
     def _name(self, used: Iterable[str]) -> None:

@@ -1,6 +1,5 @@
 """Tells whether anything that can still run might break a cycle of waits. It errs towards "might"."""
 
-import collections
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,26 +7,30 @@ from typing import Any
 from leakguard._cpython import names
 from leakguard._cpython.loops import Loop
 from leakguard._cpython.places import USER, role_of, variables
+from leakguard._cpython.tasks import context_of
 from leakguard._waits import wait
-from leakguard._waits.graph import Waiter, WaitGraph
+from leakguard._waits.graph import WaitGraph
 from leakguard._waits.hooks import schedulers, tasks, threads
 from leakguard._waits.hooks.frames import is_plumbing, values_of
 from leakguard._waits.reach import Reach
 from leakguard._waits.timeouts import Timeouts
+from leakguard._waits.waiter import Waiter
 
-_MOST_OBJECTS, _OBJECTS_EACH = 50_000, 100  # that the tasks of one function reach
+_MOST_OBJECTS, _OBJECTS_EACH = 50_000, 100  # that are followed, and how many more for each task
+_NEARBY = 500  # objects among which a task has what it is about to set
 _ROUNDS = 5
 _INTERRUPTS = {"kill", "killpg", "pthread_kill", "raise_signal", "interrupt_main", "PyThreadState_SetAsyncExc"}
 _INTERRUPTS |= {"alarm", "setitimer", "exit", "SystemExit"}
 _TIMEOUTS = {"wait_for", "timeout", "timeout_at", "move_on_after", "fail_after"}  # they cancel what is awaited
-_GETS_LOOP = {"get_running_loop", "get_event_loop", "get_loop"}
 
 
-def would_wake(others: Iterable[Waiter], waiter: Waiter) -> bool:
-    """Whether one of the others would set the event, fill the queue or the like, if it could run on."""
+def wakers_of(waiter: Waiter, others: Iterable[Waiter]) -> Iterator[Waiter]:
+    """Those that would set the event, fill the queue or the like, if they could run on."""
     on, wakers = waiter.wait.on, waiter.wait.primitive.wakers
-    reaches = (Reach(_MOST_OBJECTS).add(other.chain) for other in others if other is not waiter)
-    return on is not None and any(id(on) in reach.objects and reach.verbs & wakers for reach in reaches)
+    for other in others if on is not None else ():
+        reach = Reach(_NEARBY).add(other.chain if other is not waiter else ())
+        if id(on) in reach.objects and reach.verbs & wakers:
+            yield other
 
 
 def can_be_rescued(graph: WaitGraph, group: list[Waiter], signal_handlers: list[Any]) -> bool:
@@ -48,17 +51,11 @@ def can_be_rescued(graph: WaitGraph, group: list[Waiter], signal_handlers: list[
     if any(id(child) not in parked for waiter in parked.values() for child in waiter.children):
         return True  # if that child fails, its task group cancels the body
     targets = _Targets(graph, list(parked.values()))
-    crowds: dict[object, list[Waiter]] = collections.defaultdict(list)
-    for waiter in everyone:
-        if id(waiter.subject) not in parked and _can_act(waiter):
-            if any(id(each) in targets.tasks for each in _at_hand(graph, waiter)):
-                return True
-            crowds[tuple(map(names.code_of, waiter.chain)) or waiter].append(waiter)
-    return (
-        any(map(targets.are_open_to_waiters, crowds.values()))
-        or any(targets.are_open_to_callbacks(schedulers.callers_of(loop)) for loop in loops.values())
-        or targets.are_open_to_callbacks(signal_handlers)
-    )
+    actors = [waiter for waiter in everyone if id(waiter.subject) not in parked and _can_act(waiter)]
+    if any(id(each) in targets.tasks for waiter in actors for each in _at_hand(graph, waiter)):
+        return True
+    callbacks = [each for loop in loops.values() for each in schedulers.callers_of(loop)]
+    return targets.are_open_to(actors, [*callbacks, *signal_handlers])
 
 
 def _loops_of(waiter: Waiter) -> Iterator[Any]:
@@ -101,36 +98,42 @@ class _Targets:
         }
         self._pooled = {id(its.on) for each, its in waits if not its.primitive.is_held and graph.holds_for(each)}
 
-    def are_open_to_waiters(self, crowd: list[Waiter]) -> bool:
-        reach = Reach(_MOST_OBJECTS + _OBJECTS_EACH * len(crowd), closed=self._wakers)
-        on_stack: set[int] = set()
-        for waiter in crowd:
-            frames = waiter.stack or []
-            reach.add([*waiter.chain, *(value for frame in frames for value in [*variables(frame).values()])], frames)
-            reach.add(tasks.callbacks_of(waiter.subject) if tasks.is_future(waiter.subject) else ())
-            reach.add([waiter.wait.token])
-            on_stack.update(id(value) for each in waiter.chain for value in values_of(each))
+    def are_open_to(self, actors: list[Waiter], callbacks: list[Any]) -> bool:
+        """They are taken together, since one may pass a lock or a task to another that releases or cancels it."""
+        of_actors = Reach(_MOST_OBJECTS + _OBJECTS_EACH * len(actors), closed=self._wakers)
+        for actor in actors:
+            of_actors.add(_roots_of(actor), actor.stack or ())
+        of_callbacks = Reach(_MOST_OBJECTS, closed=self._wakers).add(callbacks)
         # An exit stack may hold a permit whose taking nobody saw.
-        exits = [each for key, each in reach.objects.items() if type(each) is types.MethodType and key not in on_stack]
-        if any(id(each.__self__) in self._wakers and each.__name__ in ("__aexit__", "__exit__") for each in exits):
-            return True
-        return self._are_open_to(reach, self._wakers.keys())
-
-    def are_open_to_callbacks(self, callbacks: list[Any]) -> bool:
-        """A pool's protocols give a connection back only when it breaks, which no passing test waits for."""
-        reach = Reach(_MOST_OBJECTS, closed=self._wakers).add(callbacks)
-        return not self._futures.isdisjoint(reach.objects) or self._are_open_to(
-            reach, self._wakers.keys() - self._pooled
+        on_stack = {id(value) for actor in actors for each in actor.chain for value in values_of(each)}
+        methods = [each for each in of_actors.objects.values() if type(each) is types.MethodType]
+        exits = [each for each in methods if id(each) not in on_stack and id(each.__self__) in self._wakers]
+        return (
+            any(each.__name__ in ("__aexit__", "__exit__") for each in exits)
+            or not self._futures.isdisjoint(of_callbacks.objects)
+            or self._are_within([of_actors], self._pooled)
+            # A pool's protocols give a connection back only when it breaks, which no passing test waits for.
+            or self._are_within([of_actors, of_callbacks], self._wakers.keys() - self._pooled)
         )
 
-    def _are_open_to(self, reach: Reach, primitives: Iterable[int]) -> bool:
-        verbs, objects = reach.verbs, reach.objects
-        if not reach.is_complete or verbs & _INTERRUPTS:
+    def _are_within(self, reaches: list[Reach], primitives: Iterable[int]) -> bool:
+        verbs = {verb for reach in reaches for verb in reach.verbs}
+        objects = {key for reach in reaches for key in reach.objects}
+        if verbs & _INTERRUPTS or any(reach.stops_a_loop or not reach.is_complete for reach in reaches):
             return True
-        if "stop" in verbs and (verbs & _GETS_LOOP or any(names.is_a(each, Loop) for each in objects.values())):
+        cancels = verbs & _TIMEOUTS or any(reach.cancels for reach in reaches)
+        if cancels and ("all_tasks" in verbs or self.tasks & objects):
             return True
-        if (reach.cancels or verbs & _TIMEOUTS) and ("all_tasks" in verbs or not self.tasks.isdisjoint(objects)):
-            return True
-        if verbs & wait.FUTURE.wakers and not self._futures.isdisjoint(objects):
+        if verbs & wait.FUTURE.wakers and self._futures & objects:
             return True
         return any(key in objects and verbs & self._wakers[key] for key in primitives)
+
+
+def _roots_of(actor: Waiter) -> list[Any]:
+    """Its code and variables, what it waits on, and for a task its done callbacks and context variables."""
+    roots = [*actor.chain, actor.wait.token]
+    roots += (value for frame in actor.stack or () for value in [*variables(frame).values()])
+    if tasks.is_future(actor.subject):
+        roots += tasks.callbacks_of(actor.subject)
+        roots += context.values() if (context := context_of(actor.subject)) is not None else ()
+    return roots

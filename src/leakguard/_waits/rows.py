@@ -8,8 +8,10 @@ from leakguard._core.frames import OwnCode
 from leakguard._cpython import names, stacks
 from leakguard._cpython.places import USER, Place, spell
 from leakguard._waits import wait
-from leakguard._waits.graph import Hold, Waiter, WaitGraph
+from leakguard._waits.graph import WaitGraph
+from leakguard._waits.holds import Hold
 from leakguard._waits.hooks import tasks, threads
+from leakguard._waits.waiter import Waiter
 
 _MOST_NAMED = 3  # holders, or awaited functions, in one sentence
 
@@ -48,8 +50,13 @@ class Rows:
         if (waiter := self._graph.of(subject)) is None:
             return None
         is_step = waiter.stack is not None and (waiter.is_task or threads.loop_in(waiter.stack) is not None)
-        noun, holders = self._holders_for(waiter)
-        waits_for = noun or self._waits_for(waiter)
+        proxy = self.proxy_of(waiter) or waiter
+        noun, holders = self._holders_for(proxy, subject)
+        places = self._graph.places_of(waiter)[::-1]
+        waits_for, at = noun or self._waits_for(proxy), self.best_of(places)
+        library = next((place for place in places if place.role == USER), None)
+        if library is not None and library is not at and waits_for and not (holders or self._graph.awaited_by(proxy)):
+            waits_for += f" in {library.function}"
         origin = self._graph.origin_of(subject)
         return Row(
             self.function_of(subject),
@@ -60,11 +67,18 @@ class Rows:
             else "waits"
             if waits_for
             else "runs",
-            self.best_of(self._graph.places_of(waiter)[::-1]),
+            at,
             waits_for,
             holders,
             self.best_of([*origin.lines, *origin.heritage]) if origin is not None else None,
         )
+
+    def proxy_of(self, waiter: Waiter) -> Waiter | None:
+        """The task that waits in its place and has no code of its own, as under `wait_for` or a blocking portal."""
+        awaited = self._graph.awaited_by(waiter)
+        proxy = self._graph.of(awaited[0]) if len(awaited) == 1 and waiter.wait.primitive is not wait.UNKNOWN else None
+        is_bare = proxy is not None and proxy.is_task and self.best_of(self._graph.places_of(proxy)) is None
+        return proxy if is_bare else None
 
     def best_of(self, places: Sequence[Place]) -> Place | None:
         """The first that is own code, or else a library's."""
@@ -82,7 +96,7 @@ class Rows:
             return short_name(entry.code.co_qualname)
         if tasks.is_task(subject):
             chain = tasks.chain_of(subject)
-            return short_name(names.code_of(chain[0]).co_qualname) if chain else "a task"
+            return names.of_coroutine(chain[0]).function if chain else "a task"
         if (function := threads.timer_function(subject)) is not None:
             return names.of_callable(function).function.rpartition(".")[2]
         return "a thread" if type(subject) is int or threads.is_thread(subject) else "a future"
@@ -101,10 +115,11 @@ class Rows:
             return call if call and call.rpartition(".")[2] in _BLOCKING_CALLS else ""
         return primitive.words if primitive is wait.CONDITION else call or primitive.words
 
-    def _holders_for(self, waiter: Waiter) -> tuple[str | None, tuple[Holder, ...]]:
+    def _holders_for(self, waiter: Waiter, subject: object) -> tuple[str | None, tuple[Holder, ...]]:
         """Many may wait for one semaphore that many hold, so its holders are counted once."""
-        if (key := id(waiter.wait.on)) not in self._holders:
-            holds = self._graph.holds_for(waiter)
+        if not (holds := self._graph.holds_for(waiter)):
+            return None, ()
+        if (key := id(holds)) not in self._holders:
             groups: dict[object, tuple[Hold, Holder]] = {}
             for hold in holds:
                 function = None if hold.holder is None else self.function_of(hold.holder)
@@ -117,7 +132,7 @@ class Rows:
             noun = next((f"a {hold.noun}" for hold in holds if hold.noun), None)
             self._holders[key] = noun, list(groups.values())
         noun, found = self._holders[key]
-        holders = (each._replace(is_waiter=each.number == 1 and hold.holder is waiter.subject) for hold, each in found)
+        holders = (each._replace(is_waiter=each.number == 1 and hold.holder is subject) for hold, each in found)
         return noun, tuple(sorted(holders, key=lambda holder: -holder.number))
 
 

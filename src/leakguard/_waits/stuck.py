@@ -14,6 +14,7 @@ from leakguard._cpython.real import Real, off_loop, running_loop
 from leakguard._waits.keepers import Keepers, is_serving
 from leakguard._waits.regions import Proof, Region, counts_are_exact
 from leakguard._waits.timeouts import Timeouts
+from leakguard._waits.waiter import paced
 
 __all__ = ["Keepers", "Proof", "prove", "stuck"]
 
@@ -54,7 +55,7 @@ def prove(
     for loop in loops.values():
         keepers.scan(loop)
     left = {id(task): task for group in groups for task, _ in group}
-    spared = {key for key, task in _paced(left.items(), pause) if timeouts.may_cancel(task) or is_serving(task)}
+    spared = {key for key, task in paced(left.items(), pause) if timeouts.may_cancel(task) or is_serving(task)}
     while spared := spared | {key for key, task in left.items() if any(each not in left for each in keepers.of(task))}:
         groups = [kept for group in groups if (kept := _without(group, spared, pause))]
         left, spared = {id(task): task for group in groups for task, _ in group}, set()  # those may now spare others
@@ -68,13 +69,6 @@ def _without(group: _Group, spared: set[int], pause: Callable[[], None]) -> _Gro
         return group
     again = Region([task for task, _ in group if id(task) in earlier], pause, only_these=True).unreachable()
     return [(task, earlier[id(task)]) for task, _ in again]
-
-
-def _paced(things: Iterable[Any], pause: Callable[[], None]) -> Iterable[Any]:
-    for index, thing in enumerate(things):
-        if index % 32 == 0:
-            pause()
-        yield thing
 
 
 def _let_run(loop: Any) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 from leakguard._cpython.places import USER, role_of
 from leakguard._waits import wait
 from leakguard._waits.awaits import in_cycles
-from leakguard._waits.graph import Waiter, WaitGraph
+from leakguard._waits.graph import WaitGraph
 from leakguard._waits.hooks import tasks, threads
+from leakguard._waits.waiter import Waiter
 
 
 def unblock(graph: WaitGraph, thread: Waiter, error: BaseException, interrupt: Callable[[], None]) -> None:

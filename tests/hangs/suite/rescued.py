@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import signal
 import socket
 import threading
@@ -13,7 +14,7 @@ import pytest
 import uvloop
 
 WAIT = 1.2
-GLOBAL = {}
+GLOBAL, LOCK = {}, contextvars.ContextVar("lock")
 
 
 def cycle():
@@ -63,6 +64,20 @@ class Janitor:
 async def by_a_release_through_a_global():
     GLOBAL["lock"], tasks = cycle()
     await finish(tasks, asyncio.create_task(Janitor().run()))
+
+
+async def by_a_task_that_is_handed_the_lock():
+    async def releaser():
+        (await mail.get()).release()
+
+    (lock, tasks), mail = cycle(), asyncio.Queue()
+    await finish(tasks, asyncio.create_task(releaser()), asyncio.create_task(later(lambda: mail.put_nowait(lock))))
+
+
+async def by_a_release_through_a_context_variable():
+    lock, tasks = cycle()
+    LOCK.set(lock)
+    await finish(tasks, asyncio.create_task(later(lambda: LOCK.get().release())))
 
 
 async def by_all_tasks():
@@ -168,6 +183,16 @@ async def by_an_alarm():
     signal.setitimer(signal.ITIMER_REAL, WAIT)
     await event.wait()
     loop.remove_signal_handler(signal.SIGALRM)
+
+
+@pytest.mark.leakguard(allow=["*"])
+def test_the_loop_is_stopped():
+    async def main():
+        asyncio.get_running_loop().call_later(WAIT, asyncio.get_running_loop().stop)
+        await finish(cycle()[1])
+
+    with pytest.raises(RuntimeError, match="stopped before"):
+        asyncio.run(main())
 
 
 @pytest.mark.parametrize("case", [case for name, case in list(globals().items()) if name.startswith("by_")])

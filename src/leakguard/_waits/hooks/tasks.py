@@ -117,6 +117,12 @@ def callbacks_of(future: Any) -> list[Any]:
     return [callback for callback, _ in _callbacks_with_contexts(future)]
 
 
+def is_wakeup(callback: object) -> bool:
+    """Whether a future's callback only resumes a task."""
+    is_method = type(callback) in (types.BuiltinFunctionType, types.MethodType)
+    return is_method and getattr(callback, "__name__", None) in ("task_wakeup", "__wakeup")
+
+
 def _callbacks_with_contexts(future: Any) -> list[tuple[Any, Any]]:
     return list((_CALLBACKS.__get__(future) if _is_compiled(future) else future._callbacks) or ())
 
