@@ -24,7 +24,7 @@ def test_each_sort_of_deadlock_fails_its_test(project, line):
     ]
     event = f"waits at {line('event waits')} for an event"
     expected = {
-        **dict.fromkeys(["test_locks", "test_plain_future", "test_trio", "test_portal"], crossed),
+        **dict.fromkeys(["test_locks", "test_plain_future", "test_trio", "test_portal", "test_client"], crossed),
         **{name: [event] for name in ("test_setup", "test_uvloop", "test_trio_event")},
         "test_locks_of_a_fixture_beside_a_poller": [*crossed, 'Bank.save "<b>\\x1b[31m"', "also alive:\n Bank.audit"],
         "test_bare_acquires": [f"{line('cross waits')} for the lock that cross took at {line('cross takes')}"],
@@ -45,6 +45,7 @@ def test_each_sort_of_deadlock_fails_its_test(project, line):
     for name, parts in expected.items():
         assert reports[name].startswith("leakguard: deadlock\n"), name
         assert [part for part in parts if part not in reports[name]] == [], name
+    assert reports["test_client"].startswith("leakguard: deadlock\n Bank.s")
     assert "1 passed" in result.last_line
     assert "no leaks" not in result.output
     assert (project.root / "torn-down").exists()

@@ -13,7 +13,7 @@ from leakguard._model import Frame
 from leakguard._report.words import count, plain
 from leakguard._waits import wait
 from leakguard._waits.awaits import is_main
-from leakguard._waits.crashes import Crash, crashes
+from leakguard._waits.crashes import EarlierCrash, crashes
 from leakguard._waits.graph import WaitGraph
 from leakguard._waits.hooks import threads
 from leakguard._waits.rescuers import wakers_of
@@ -31,7 +31,7 @@ class WaitReport(NamedTuple):
     at: Frame | None  # the first line of own code in it
 
 
-class _Line(NamedTuple):
+class _ReportLine(NamedTuple):
     who: str
     what: str
     at: Frame | None
@@ -43,7 +43,7 @@ def explain() -> str:
     watch = sessions.watch_here(frozenset())
 
     def write() -> WaitReport:
-        writer = Writer(WaitGraph(session), watch.own, watch.frames)
+        writer = WaitReporter(WaitGraph(session), watch.own, watch.frames)
         return writer.write("leakguard: who waits for whom", None, crashes(session, None), caller=get_ident())
 
     return with_retries(write).text
@@ -58,14 +58,14 @@ def with_retries(write: Callable[[], WaitReport]) -> WaitReport:
         return write()
 
 
-class Writer:
+class WaitReporter:
     def __init__(self, graph: WaitGraph, own: OwnCode, frames: Frames) -> None:
         self._graph, self._own, self._frames = graph, own, frames
         self._rows = Rows(graph, own)
         self._searches = 0
 
     def write(
-        self, headline: str, test_thread: int | None, crashed: Sequence[Crash], caller: int | None = None
+        self, headline: str, test_thread: int | None, crashed: Sequence[EarlierCrash], caller: int | None = None
     ) -> WaitReport:
         """What holds a loop comes first, then what the test waits for, with causes ahead of effects."""
         graph = self._graph
@@ -102,7 +102,7 @@ class Writer:
         return WaitReport("\n".join(map(plain, text)), at)
 
     def _follow(self, waiter: Waiter) -> list[Any]:
-        """Whom it waits for, and its task groups' tasks. For an event or a queue: the parked tasks that would feed it."""
+        """Whom it waits for, its task groups' tasks, and the parked tasks that would set its event."""
         graph, its = self._graph, waiter.wait
         found = graph.needs_of(waiter)
         if not found and its.is_blocked and its.primitive.wakers and self._searches < _MOST_SEARCHES:
@@ -134,7 +134,7 @@ class Writer:
             return any(self._own.holds(frame.f_code.co_filename) for frame in frames)
         return any(Place.of(frame).role == USER for frame in frames)
 
-    def _lines(self, rows: Iterable[Row], *, by_interest: bool = False) -> list[_Line]:
+    def _lines(self, rows: Iterable[Row], *, by_interest: bool = False) -> list[_ReportLine]:
         """Rows that differ only in their names make one line. The most interesting have holders, or are many."""
         groups: dict[tuple[str, bool, str], list[Row]] = collections.defaultdict(list)
         for row in rows:
@@ -143,7 +143,7 @@ class Writer:
         if by_interest:
             ordered.sort(key=lambda item: (not item[1][0].holders, -len(item[1]), item[0]))
         return [
-            _Line(self._who(members), sentence, self._frames.of(at) if (at := members[0].at) else None)
+            _ReportLine(self._who(members), sentence, self._frames.of(at) if (at := members[0].at) else None)
             for (_, _, sentence), members in ordered
         ]
 
@@ -161,14 +161,14 @@ class Writer:
             words += f" for {cause}" if row.state == "waits" else f", waiting for {cause}"
         return f"{words} (started at {self._where(row.started_at)})" if row.started_at else words
 
-    def _crash_lines(self, crashed: Sequence[Crash]) -> list[_Line]:
+    def _crash_lines(self, crashed: Sequence[EarlierCrash]) -> list[_ReportLine]:
         """The latest first."""
         lines: collections.Counter[tuple[str, str]] = collections.Counter()
         for crash in sorted(crashed, key=lambda crash: -crash.serial):
             entry, place = self._rows.best_of(crash.stack), self._rows.best_of(crash.stack[::-1])
             who = "a task" if entry is None else short_name(entry.code.co_qualname)
             lines[who, f"raised at {self._where(place)}: {crash.error}" if place else f"raised {crash.error}"] += 1
-        found = [_Line(who if n == 1 else f"{n:,} x {who}", what, None) for (who, what), n in lines.items()]
+        found = [_ReportLine(who if n == 1 else f"{n:,} x {who}", what, None) for (who, what), n in lines.items()]
         return found[:_MOST_CRASHES]
 
     def _where(self, place: Place) -> str:

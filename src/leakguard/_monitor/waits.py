@@ -13,7 +13,8 @@ from leakguard._cpython.real import FREE_THREADED
 from leakguard._monitor.lines import LinePicker
 from leakguard._monitor.site import Held, SiteWait
 from leakguard._monitor.tracked import TrackedSite
-from leakguard._waits.graph import Hold, WaitGraph
+from leakguard._waits.graph import WaitGraph
+from leakguard._waits.holds import Holding
 from leakguard._waits.rows import Rows
 from leakguard._waits.wait import PERMIT
 
@@ -103,7 +104,7 @@ class Waits:
                 counts.update(self._held(hold, noun) for hold in holds[:_MOST_HOLDS])
         return tuple(dataclasses.replace(held, count=count) for held, count in counts.most_common(_MOST_HOLDERS))
 
-    def _held(self, hold: Hold, noun: str) -> Held:
+    def _held(self, hold: Holding, noun: str) -> Held:
         self._pause()
         holder, taken_at = self._graph.of(hold.holder), self._rows.best_of(hold.lines)
         stack = self._graph.places_of(holder) if holder else []

@@ -9,7 +9,7 @@ from leakguard._cpython.places import Place, module_of
 from leakguard._waits.hooks import tasks
 
 
-class Crash(NamedTuple):
+class EarlierCrash(NamedTuple):
     """It keeps nothing of the user's alive."""
 
     error: str
@@ -17,15 +17,15 @@ class Crash(NamedTuple):
     serial: int  # of the task's origin, or 0
 
 
-def crash_of(error: BaseException, serial: int) -> Crash:
+def crash_of(error: BaseException, serial: int) -> EarlierCrash:
     stack, link = [], vars(BaseException)["__traceback__"].__get__(error)
     while link is not None:
         stack.append(Place(link.tb_frame.f_code, link.tb_lasti, module_of(link.tb_frame)))
         link = link.tb_next
-    return Crash(names.error_text(error), tuple(stack), serial)
+    return EarlierCrash(names.error_text(error), tuple(stack), serial)
 
 
-def crashes(session: Session | None, since: int | None) -> list[Crash]:
+def crashes(session: Session | None, since: int | None) -> list[EarlierCrash]:
     """Of the tasks that still exist: those whose exception nobody retrieved, and any that began after `since`."""
     known: list[tuple[Any, int]]
     if session is None:

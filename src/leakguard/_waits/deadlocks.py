@@ -28,7 +28,7 @@ _MOST_FAILURES = 8  # in a row
 _MAIN = threading.main_thread()
 
 
-class _Mark(weakref.ref[Any]):
+class _WaitRef(weakref.ref[Any]):
     """Identifies one wait. `regions` knows by its module that it wakes nothing."""
 
     __slots__ = ()
@@ -37,10 +37,10 @@ class _Mark(weakref.ref[Any]):
 class Sighting(NamedTuple):
     """The waits that one reading found. It keeps nothing alive."""
 
-    marks: list[_Mark]
+    marks: list[_WaitRef]
     is_total: bool  # every thread was parked, and every loop idle
-    unexplained: list[_Mark]  # the tasks among them that wait for nobody in particular, as on an event
-    tasks: list[_Mark]
+    unexplained: list[_WaitRef]  # the tasks among them that wait for nobody in particular, as on an event
+    tasks: list[_WaitRef]
 
     def repeats(self, earlier: "Sighting | None") -> bool:
         if earlier is None or len(earlier.marks) != len(self.marks):
@@ -48,7 +48,7 @@ class Sighting(NamedTuple):
         return all(old() is new() is not None for old, new in zip(earlier.marks, self.marks, strict=True))
 
 
-class Detector:
+class DeadlockDetector:
     """Watches one thread. `spare_threads` is how many native threads are known to wake nobody."""
 
     def __init__(self, session: Session, ident: int, since: int, spare_threads: int = 0) -> None:
@@ -109,10 +109,10 @@ class Detector:
             group.append(waiter)
         waits = [each for each in group if each.wait.token is not None and each.wait.primitive is not wait.POLL]
         return Sighting(
-            [_Mark(each.wait.token) for each in waits if each is not thread or len(group) == 1],
+            [_WaitRef(each.wait.token) for each in waits if each is not thread or len(group) == 1],
             is_total,
-            [_Mark(each.subject) for each in group if each.is_task and not graph.needs_of(each)],
-            [_Mark(each.subject) for each in group if each.is_task],
+            [_WaitRef(each.subject) for each in group if each.is_task and not graph.needs_of(each)],
+            [_WaitRef(each.subject) for each in group if each.is_task],
         )
 
     def _may_be_signalled(self) -> bool:

@@ -16,9 +16,9 @@ from leakguard._cpython.places import Place, module_of
 from leakguard._cpython.real import OWN_THREADS, get_ident
 from leakguard._waits import wait
 from leakguard._waits.awaits import is_main
-from leakguard._waits.holds import Hold, Holds
+from leakguard._waits.holds import Holding, Holds
 from leakguard._waits.hooks import tasks, threads
-from leakguard._waits.wait import Wait
+from leakguard._waits.wait import CurrentWait
 from leakguard._waits.waiter import Cached, Waiter, paced
 
 
@@ -109,7 +109,7 @@ class WaitGraph:
             for ident, frames in self.stacks.items():
                 if entry in frames:  # a step waits on whatever its thread does
                     return Waiter(subject, threads.wait_of(ident, frames), [], frames[frames.index(entry) :])
-            return Waiter(subject, Wait(wait.UNKNOWN), chain)
+            return Waiter(subject, CurrentWait(wait.UNKNOWN), chain)
         thread = threads.ident_of(subject) if type(subject) is int or threads.is_thread(subject) else None
         if thread is None or thread not in self.stacks:
             return None
@@ -165,7 +165,7 @@ class WaitGraph:
         found.pop(id(None), None)
         return found
 
-    def holds_for(self, waiter: Waiter) -> list[Hold]:
+    def holds_for(self, waiter: Waiter) -> list[Holding]:
         """Who has the lock, the permits or the pooled connections that it waits for."""
         return self._holds.of(waiter)
 

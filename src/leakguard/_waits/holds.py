@@ -17,7 +17,7 @@ from leakguard._waits.waiter import Cached, Waiter, paced
 _POOL_DEPTH, _POOL_SIZE = 5, 2000  # how far from a pool, and among how many objects, its queue is sought
 
 
-class Hold(NamedTuple):
+class Holding(NamedTuple):
     """Who has what another waits for."""
 
     holder: Any  # a task or thread, which may have ended. None if it has been collected.
@@ -38,9 +38,9 @@ class _Waiters(Protocol):
 class Holds:
     def __init__(self, graph: _Waiters, session: Session | None, pause: Callable[[], None]) -> None:
         self._graph, self._session, self._pause = graph, session, pause
-        self._holds: dict[int, list[Hold]] = {}
+        self._holds: dict[int, list[Holding]] = {}
 
-    def of(self, waiter: Waiter) -> list[Hold]:
+    def of(self, waiter: Waiter) -> list[Holding]:
         its = waiter.wait
         if its.on is not None and its.primitive in (wait.ITEM, wait.CONDITION):
             found = ((package, holds) for package, parts, holds in self._pools if id(its.on) in parts)
@@ -52,39 +52,39 @@ class Holds:
             self._holds[id(its.on)] = self._find_holds(tasks.innermost_of(its.on), is_single=its.primitive is wait.LOCK)
         return self._holds[id(its.on)]
 
-    def _find_holds(self, lock: object, *, is_single: bool) -> list[Hold]:
+    def _find_holds(self, lock: object, *, is_single: bool) -> list[Holding]:
         holds = [*self._entered_by_tasks.get(id(lock), ())]
         holds += self._entered_by_threads.get(id(lock), ()) if threads.is_threads_lock(lock) else ()
         if holds and is_single:
             return holds
         owners = [*tasks.owners_of(lock), *map(threads.with_ident, filter(None, [threads.owner_of(lock)]))]
         # A `with` block is certain and has its line, so a loan or an owner only adds a holder that has none.
-        for others in (self._lent_locks.get(id(lock), []), [Hold(owner, ()) for owner in owners]):
+        for others in (self._lent_locks.get(id(lock), []), [Holding(owner, ()) for owner in owners]):
             known = {id(hold.holder) for hold in holds}
             holds += [hold for hold in others if id(hold.holder) not in known]
         return holds
 
-    def _loans(self, *, of_locks: bool) -> dict[int, tuple[object, list[Hold]]]:
+    def _loans(self, *, of_locks: bool) -> dict[int, tuple[object, list[Holding]]]:
         """Each lock or pool with its holds, by its id. Locks are asked apart, since that reads every task."""
-        found: dict[int, tuple[object, list[Hold]]] = {}
+        found: dict[int, tuple[object, list[Holding]]] = {}
         for lender in self._session.lenders if self._session else ():
             for loan in lender.loans() if (getattr(lender, "name", None) == "lock") is of_locks else ():
-                hold = Hold(loan.holder, loan.lines, None if of_locks else loan.noun)
+                hold = Holding(loan.holder, loan.lines, None if of_locks else loan.noun)
                 found.setdefault(id(loan.source), (loan.source, []))[1].append(hold)
         return found
 
     @Cached
-    def _lent_locks(self) -> dict[int, list[Hold]]:
+    def _lent_locks(self) -> dict[int, list[Holding]]:
         return {id(tasks.innermost_of(lock)): holds for lock, holds in self._loans(of_locks=True).values()}
 
     @Cached
-    def _pools(self) -> list[tuple[str, set[int], list[Hold]]]:
+    def _pools(self) -> list[tuple[str, set[int], list[Holding]]]:
         """For each pool that has lent something: its package, the ids of its parts, and the holds."""
         pools = self._loans(of_locks=False).values()
         return [(names.class_name(type(pool)).partition(".")[0], _parts_of(pool), holds) for pool, holds in pools]
 
     @Cached
-    def _entered_by_tasks(self) -> dict[int, list[Hold]]:
+    def _entered_by_tasks(self) -> dict[int, list[Holding]]:
         return self._index((task, self._entered_by(task)) for task in paced(self._graph.tasks, self._pause))
 
     def _entered_by(self, task: Any) -> list[tuple[Any, Place | None]]:
@@ -93,7 +93,7 @@ class Holds:
         return [found for coroutine in chain for found in entered_by_coroutine(coroutine)]
 
     @Cached
-    def _entered_by_threads(self) -> dict[int, list[Hold]]:
+    def _entered_by_threads(self) -> dict[int, list[Holding]]:
         """Without what the tasks that they are running have entered."""
         entered = []
         for thread in self._graph.threads():
@@ -102,7 +102,7 @@ class Holds:
             entered.append((thread.subject, [found for frame in outside for found in entered_by_frame(frame)]))
         return self._index(entered)
 
-    def _index(self, entered: Iterable[tuple[Any, list[tuple[Any, Place | None]]]]) -> dict[int, list[Hold]]:
+    def _index(self, entered: Iterable[tuple[Any, list[tuple[Any, Place | None]]]]) -> dict[int, list[Holding]]:
         found = collections.defaultdict(list)
         locks: dict[int, Any] = {}
         for subject, managers in entered:
@@ -111,7 +111,7 @@ class Holds:
                     locks[id(manager)] = tasks.innermost_of(manager), manager  # which keeps its id from being reused
                 lock = locks[id(manager)][0]
                 if lock is not None and (lock is manager or not self._has_let_go(subject, manager)):
-                    found[id(lock)].append(Hold(subject, (place,) if place else ()))
+                    found[id(lock)].append(Holding(subject, (place,) if place else ()))
         return dict(found)
 
     def _has_let_go(self, subject: Any, condition: object) -> bool:

@@ -14,7 +14,7 @@ from leakguard._cpython.tasks import current_task, is_task, unfinished_on
 from leakguard._waits import wait
 from leakguard._waits.hooks import tasks
 from leakguard._waits.hooks.frames import has_base, is_plumbing, values_of
-from leakguard._waits.reach import Reach, attributes_of, is_boundary
+from leakguard._waits.reach import CodeReach, attributes_of, is_boundary
 
 _COLLECTIONS = (list, set, frozenset, dict, collections.deque)
 _CONNECTIONS = ("BaseTransport", "UVBaseTransport", "BaseProtocol", "StreamReader", "StreamWriter")
@@ -76,7 +76,7 @@ class Keepers:
         if not found:
             self._fruitless[crowd] += 1
         elif crowd not in self._cancels:
-            self._cancels[crowd] = Reach(_MOST_REACHED, self._pause).add([*chain, *values]).cancels
+            self._cancels[crowd] = CodeReach(_MOST_REACHED, self._pause).add([*chain, *values]).cancels
         return found if self._cancels.get(crowd) else []
 
 

@@ -40,7 +40,7 @@ def _is_handle(thing: object) -> bool:
     return tasks.is_future(thing) or tasks.is_trios(thing)
 
 
-class Reach:
+class CodeReach:
     """`objects` is by id. `verbs` are the names that the reached code of users and libraries uses."""
 
     def __init__(self, limit: int, pause: Callable[[], None] = lambda: None, closed: Collection[int] = ()) -> None:
@@ -61,7 +61,7 @@ class Reach:
             self.verbs.isdisjoint({"reschedule", "deadline", "relative_deadline"})
         )
 
-    def add(self, values: Iterable[Any], frames: Iterable[types.FrameType] = ()) -> "Reach":
+    def add(self, values: Iterable[Any], frames: Iterable[types.FrameType] = ()) -> "CodeReach":
         """Only the code and globals of `frames` are read."""
         for frame in frames:
             self._read_code(frame.f_code, frame.f_globals)

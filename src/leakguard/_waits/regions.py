@@ -57,7 +57,7 @@ class Proof(weakref.ref[Any]):
         return (waiter := self()) is not None and not Future.done(waiter)
 
 
-class Region:
+class CountedRegion:
     """Some suspended tasks and the objects near them. Only `objects` refers to those, so all else goes by id."""
 
     def __init__(self, tasks: list[Any], pause: Callable[[], None], *, only_these: bool = False) -> None:

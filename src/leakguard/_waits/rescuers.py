@@ -12,7 +12,7 @@ from leakguard._waits import wait
 from leakguard._waits.graph import WaitGraph
 from leakguard._waits.hooks import schedulers, tasks, threads
 from leakguard._waits.hooks.frames import is_plumbing, values_of
-from leakguard._waits.reach import Reach
+from leakguard._waits.reach import CodeReach
 from leakguard._waits.timeouts import Timeouts
 from leakguard._waits.waiter import Waiter
 
@@ -28,7 +28,7 @@ def wakers_of(waiter: Waiter, others: Iterable[Waiter]) -> Iterator[Waiter]:
     """Those that would set the event, fill the queue or the like, if they could run on."""
     on, wakers = waiter.wait.on, waiter.wait.primitive.wakers
     for other in others if on is not None else ():
-        reach = Reach(_NEARBY).add(other.chain if other is not waiter else ())
+        reach = CodeReach(_NEARBY).add(other.chain if other is not waiter else ())
         if id(on) in reach.objects and reach.verbs & wakers:
             yield other
 
@@ -50,12 +50,12 @@ def can_be_rescued(graph: WaitGraph, group: list[Waiter], signal_handlers: list[
         parked.update((id(each.subject), each) for each in behind if is_untimed(each))
     if any(id(child) not in parked for waiter in parked.values() for child in waiter.children):
         return True  # if that child fails, its task group cancels the body
-    targets = _Targets(graph, list(parked.values()))
+    cycle = _Cycle(graph, list(parked.values()))
     actors = [waiter for waiter in everyone if id(waiter.subject) not in parked and _can_act(waiter)]
-    if any(id(each) in targets.tasks for waiter in actors for each in _at_hand(graph, waiter)):
+    if any(id(each) in cycle.tasks for waiter in actors for each in _at_hand(graph, waiter)):
         return True
     callbacks = [each for loop in loops.values() for each in schedulers.callers_of(loop)]
-    return targets.are_open_to(actors, [*callbacks, *signal_handlers])
+    return cycle.are_open_to(actors, [*callbacks, *signal_handlers])
 
 
 def _loops_of(waiter: Waiter) -> Iterator[Any]:
@@ -85,7 +85,7 @@ def _at_hand(graph: WaitGraph, waiter: Waiter) -> list[Any]:
     return [*values, *(graph.awaited_by(waiter) if waiter.is_task else ()), *waiter.children]
 
 
-class _Targets:
+class _Cycle:
     """The tasks of a cycle, and what they wait on."""
 
     def __init__(self, graph: WaitGraph, parked: list[Waiter]) -> None:
@@ -100,10 +100,10 @@ class _Targets:
 
     def are_open_to(self, actors: list[Waiter], callbacks: list[Any]) -> bool:
         """They are taken together, since one may pass a lock or a task to another that releases or cancels it."""
-        of_actors = Reach(_MOST_OBJECTS + _OBJECTS_EACH * len(actors), closed=self._wakers)
+        of_actors = CodeReach(_MOST_OBJECTS + _OBJECTS_EACH * len(actors), closed=self._wakers)
         for actor in actors:
             of_actors.add(_roots_of(actor), actor.stack or ())
-        of_callbacks = Reach(_MOST_OBJECTS, closed=self._wakers).add(callbacks)
+        of_callbacks = CodeReach(_MOST_OBJECTS, closed=self._wakers).add(callbacks)
         # An exit stack may hold a permit whose taking nobody saw.
         on_stack = {id(value) for actor in actors for each in actor.chain for value in values_of(each)}
         methods = [each for each in of_actors.objects.values() if type(each) is types.MethodType]
@@ -116,7 +116,7 @@ class _Targets:
             or self._are_within([of_actors, of_callbacks], self._wakers.keys() - self._pooled)
         )
 
-    def _are_within(self, reaches: list[Reach], primitives: Iterable[int]) -> bool:
+    def _are_within(self, reaches: list[CodeReach], primitives: Iterable[int]) -> bool:
         verbs = {verb for reach in reaches for verb in reach.verbs}
         objects = {key for reach in reaches for key in reach.objects}
         if verbs & _INTERRUPTS or any(reach.stops_a_loop or not reach.is_complete for reach in reaches):

@@ -9,14 +9,14 @@ from leakguard._cpython import names, stacks
 from leakguard._cpython.places import USER, Place, spell
 from leakguard._waits import wait
 from leakguard._waits.graph import WaitGraph
-from leakguard._waits.holds import Hold
+from leakguard._waits.holds import Holding
 from leakguard._waits.hooks import tasks, threads
 from leakguard._waits.waiter import Waiter
 
 _MOST_NAMED = 3  # holders, or awaited functions, in one sentence
 
 
-class Holder(NamedTuple):
+class HolderGroup(NamedTuple):
     """Tasks or threads with one function that took something at one line."""
 
     function: str | None  # None if it has been collected
@@ -35,7 +35,7 @@ class Row(NamedTuple):
     state: Literal["waits", "runs", "holds the loop"]
     at: Place | None  # the innermost line of own code, or else of a library
     waits_for: str  # such as "the lock", "a connection" or "Bank.save and Bank.spend". Empty if it is not known.
-    holders: tuple[Holder, ...]
+    holders: tuple[HolderGroup, ...]
     started_at: Place | None
 
 
@@ -43,7 +43,7 @@ class Rows:
     def __init__(self, graph: WaitGraph, own: OwnCode) -> None:
         self._graph, self._own = graph, own
         self._functions: dict[int, str] = {}
-        self._holders: dict[int, tuple[str | None, list[tuple[Hold, Holder]]]] = {}
+        self._holders: dict[int, tuple[str | None, list[tuple[Holding, HolderGroup]]]] = {}
 
     def of(self, subject: Any) -> Row | None:
         """For a task or thread. None if it has ended."""
@@ -115,12 +115,12 @@ class Rows:
             return call if call and call.rpartition(".")[2] in _BLOCKING_CALLS else ""
         return primitive.words if primitive is wait.CONDITION else call or primitive.words
 
-    def _holders_for(self, waiter: Waiter, subject: object) -> tuple[str | None, tuple[Holder, ...]]:
+    def _holders_for(self, waiter: Waiter, subject: object) -> tuple[str | None, tuple[HolderGroup, ...]]:
         """Many may wait for one semaphore that many hold, so its holders are counted once."""
         if not (holds := self._graph.holds_for(waiter)):
             return None, ()
         if (key := id(holds)) not in self._holders:
-            groups: dict[object, tuple[Hold, Holder]] = {}
+            groups: dict[object, tuple[Holding, HolderGroup]] = {}
             for hold in holds:
                 function = None if hold.holder is None else self.function_of(hold.holder)
                 place, has_ended = self.best_of(hold.lines), self._graph.of(hold.holder) is None
@@ -128,7 +128,7 @@ class Rows:
                     function = short_name(place.code.co_qualname)
                 likeness = function, has_ended, place and (place.code, place.offset)
                 number = groups[likeness][1].number if likeness in groups else 0
-                groups[likeness] = hold, Holder(function, place, has_ended, False, number + 1)
+                groups[likeness] = hold, HolderGroup(function, place, has_ended, False, number + 1)
             noun = next((f"a {hold.noun}" for hold in holds if hold.noun), None)
             self._holders[key] = noun, list(groups.values())
         noun, found = self._holders[key]

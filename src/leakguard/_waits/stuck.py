@@ -12,7 +12,7 @@ from typing import Any
 
 from leakguard._cpython.real import Real, off_loop, running_loop
 from leakguard._waits.keepers import Keepers, is_serving
-from leakguard._waits.regions import Proof, Region, counts_are_exact
+from leakguard._waits.regions import CountedRegion, Proof, counts_are_exact
 from leakguard._waits.timeouts import Timeouts
 from leakguard._waits.waiter import paced
 
@@ -42,7 +42,7 @@ def prove(
         return {}
     remaining = iter(tasks)
     batches = iter(lambda: list(itertools.islice(remaining, _BATCH)), [])
-    groups = [group for batch in batches if (group := Region(batch, pause).unreachable())]
+    groups = [group for batch in batches if (group := CountedRegion(batch, pause).unreachable())]
     if not groups:
         return {}
     # Timers are read only now: a task that is still waiting for the same future has set none since.
@@ -67,7 +67,7 @@ def _without(group: _Group, spared: set[int], pause: Callable[[], None]) -> _Gro
     earlier = {id(task): proof for task, proof in group if id(task) not in spared}
     if len(earlier) == len(group):
         return group
-    again = Region([task for task, _ in group if id(task) in earlier], pause, only_these=True).unreachable()
+    again = CountedRegion([task for task, _ in group if id(task) in earlier], pause, only_these=True).unreachable()
     return [(task, earlier[id(task)]) for task, _ in again]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from leakguard._cpython import loops, names, timers
 from leakguard._waits.hooks.frames import is_plumbing
 from leakguard._waits.hooks.tasks import callbacks_of
-from leakguard._waits.reach import Reach
+from leakguard._waits.reach import CodeReach
 
 _FROM_A_TIMER, _FROM_A_WAITER = 10, 7  # how many references are followed
 _MOST_OBJECTS = 500  # near one callback
@@ -51,7 +51,7 @@ class Timeouts:
             # After the timers, since one that is due moves to the ready queue.
             calls += ([callback, *args] for callback, args in loops.ready_callbacks(loop))
         seen: set[int] = set()
-        reaches: dict[tuple[object, ...], Reach] = collections.defaultdict(lambda: Reach(_MOST_REACHED, pause))
+        reaches: dict[tuple[object, ...], CodeReach] = collections.defaultdict(lambda: CodeReach(_MOST_REACHED, pause))
         for call in calls:
             pause()
             # A set of tasks is a registry of handles, which most callbacks only happen to lie near.

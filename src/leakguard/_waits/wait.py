@@ -21,7 +21,7 @@ ITEM = Primitive("an item from a queue", frozenset({"put", "put_nowait", "send",
 ROOM = Primitive("room in a queue", frozenset({"get", "get_nowait", "receive", "receive_nowait", *_CLOSE}))
 DRAINED = Primitive("a queue to be drained", frozenset({"task_done", "shutdown"}))
 FUTURE = Primitive("a future", frozenset({"set_result", "set_exception", "cancel"}))
-OTHERS = Primitive("other tasks")  # see `Wait.awaited`
+OTHERS = Primitive("other tasks")  # see `CurrentWait.awaited`
 SLEEP = Primitive("a timer")
 DATA = Primitive("data from a connection")
 JOB = Primitive("a job")  # an idle worker of a pool
@@ -29,7 +29,7 @@ POLL = Primitive("its event loop")
 UNKNOWN = Primitive("")
 
 
-class Wait(NamedTuple):
+class CurrentWait(NamedTuple):
     """It holds live objects, so do not keep it."""
 
     primitive: Primitive

@@ -8,7 +8,7 @@ from leakguard._cpython import names
 from leakguard._cpython.places import Place
 from leakguard._waits.hooks import tasks
 from leakguard._waits.hooks.frames import entered_by_coroutine, entered_by_frame
-from leakguard._waits.wait import Wait
+from leakguard._waits.wait import CurrentWait
 
 T = TypeVar("T")
 
@@ -27,7 +27,9 @@ class Cached(Generic[T]):
 class Waiter:
     """A task or thread at one moment."""
 
-    def __init__(self, subject: Any, its_wait: Wait, chain: list[Any], stack: list[FrameType] | None = None) -> None:
+    def __init__(
+        self, subject: Any, its_wait: CurrentWait, chain: list[Any], stack: list[FrameType] | None = None
+    ) -> None:
         self.subject, self.wait = subject, its_wait
         self.chain = chain  # a suspended task's coroutines
         self.stack = stack  # the frames of a thread, or of the task that a thread is running

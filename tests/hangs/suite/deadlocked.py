@@ -130,6 +130,18 @@ def test_portal():
         portal.call(bank.Bank(anyio.Lock).both)
 
 
+def test_client():
+    from starlette.applications import Starlette
+    from starlette.routing import Route
+    from starlette.testclient import TestClient
+
+    async def pay(request):
+        await bank.Bank().both()
+
+    with TestClient(Starlette(routes=[Route("/", pay)])) as client:
+        client.get("/")
+
+
 async def test_job():
     event = threading.Event()
     with concurrent.futures.ThreadPoolExecutor() as pool:

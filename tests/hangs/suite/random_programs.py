@@ -13,7 +13,7 @@ import threading
 
 from leakguard._core import session
 from leakguard._cpython.own_threads import OwnThread
-from leakguard._waits.deadlocks import Detector
+from leakguard._waits.deadlocks import DeadlockDetector
 
 LONG = 1000
 
@@ -100,7 +100,7 @@ def try_one(seed):
     loop, ident = asyncio.new_event_loop(), threading.get_ident()
 
     def judge(thread):
-        detector = Detector(session.current(), ident, since=float("inf"))
+        detector = DeadlockDetector(session.current(), ident, since=float("inf"))
         while len(verdicts) < 8 and thread.sleep(0.002):
             verdicts.append(detector.check() is not None)
         if not thread.stopping:

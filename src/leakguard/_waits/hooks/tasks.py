@@ -15,7 +15,7 @@ from typing import Any
 from leakguard._cpython import names, tasks
 from leakguard._waits import wait
 from leakguard._waits.hooks.frames import has_base, is_plumbing, self_of, values_of
-from leakguard._waits.wait import Wait
+from leakguard._waits.wait import CurrentWait
 
 ThreadFuture = concurrent.futures.Future
 _FUT_WAITER: Any = vars(Task).get("_fut_waiter")
@@ -127,7 +127,7 @@ def _callbacks_with_contexts(future: Any) -> list[tuple[Any, Any]]:
     return list((_CALLBACKS.__get__(future) if _is_compiled(future) else future._callbacks) or ())
 
 
-def wait_of(task: Any, chain: list[Any]) -> Wait:
+def wait_of(task: Any, chain: list[Any]) -> CurrentWait:
     """For a task that is not running."""
     if is_trios(task):
         token = task._abort_func
@@ -139,14 +139,14 @@ def wait_of(task: Any, chain: list[Any]) -> Wait:
     if any(type(value).__name__ == "TimerHandle" for coroutine in inner for value in values_of(coroutine)):
         is_blocked = False
     if awaited := _awaited_in(inner, chain):
-        return Wait(wait.OTHERS, None, token, awaited, is_blocked)
+        return CurrentWait(wait.OTHERS, None, token, awaited, is_blocked)
     known = [(found, each) for each in inner if (found := _PRIMITIVES.get(names.code_of(each).co_qualname))]
     if known:  # the outermost says most, unless that is a condition which is taking its lock back
         primitive, coroutine = known[-1] if known[-1][0].is_held else known[0]
-        return Wait(primitive, self_of(coroutine), token, (), is_blocked and primitive is not wait.SLEEP)
+        return CurrentWait(primitive, self_of(coroutine), token, (), is_blocked and primitive is not wait.SLEEP)
     if is_future(token):
         return wait_on_future(token)._replace(is_blocked=is_blocked)
-    return Wait(wait.UNKNOWN, None, token, (), is_blocked)
+    return CurrentWait(wait.UNKNOWN, None, token, (), is_blocked)
 
 
 def awaited_by(task: Any, chain: list[Any]) -> tuple[Any, ...]:
@@ -163,11 +163,11 @@ def _plumbing_in(chain: list[Any]) -> list[Any]:
     return chain[start:]
 
 
-def wait_on_future(future: Any) -> Wait:
+def wait_on_future(future: Any) -> CurrentWait:
     behind = tuple(_behind(future))
     if len(behind) == 1 and not is_task(behind[0]):
-        return Wait(wait.FUTURE, behind[0], future, (), True)
-    return Wait(wait.OTHERS if behind else wait.FUTURE, future, future, behind, bool(behind))
+        return CurrentWait(wait.FUTURE, behind[0], future, (), True)
+    return CurrentWait(wait.OTHERS if behind else wait.FUTURE, future, future, behind, bool(behind))
 
 
 def _awaited_in(inner: list[Any], chain: list[Any]) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from leakguard._cpython.places import USER, module_of, role_of, variables
 from leakguard._waits import wait
 from leakguard._waits.hooks.frames import called_at
 from leakguard._waits.hooks.tasks import is_future, wait_on_future
-from leakguard._waits.wait import Wait
+from leakguard._waits.wait import CurrentWait
 
 _ACTIVE: dict[int, Any] = vars(threading)["_active"]
 _Thread = type(threading.main_thread()).__mro__[-2]  # tests may have replaced `threading.Thread` by a mock
@@ -144,27 +144,27 @@ def is_threads_lock(thing: object) -> bool:
     return type(thing) in (_thread.LockType, _thread.RLock) or type(thing).__module__ == "threading"
 
 
-def wait_of(ident: int, frames: list[FrameType]) -> Wait:
+def wait_of(ident: int, frames: list[FrameType]) -> CurrentWait:
     """`frames` are outermost first. A wait for a loop or for trio's I/O has that loop or manager as its `on`."""
     top = frames[-1]
     if (polled := _polled_by(frames)) is not None:
-        return Wait(wait.POLL, polled, polled, (), True)
+        return CurrentWait(wait.POLL, polled, polled, (), True)
     if _is(top, "concurrent.futures.thread", "_worker") or _is(top, "trio._core._thread_cache", "WorkerThread._work"):
-        return Wait(wait.JOB, None, None, (), True)
+        return CurrentWait(wait.JOB, None, None, (), True)
     if _is(top, "threading", "Condition.wait"):
         return _on_condition(frames)
     for frame in frames[-2:]:
         if _is(frame, "threading", "Thread.join") and module_of(top) == "threading":
             known = variables(frame)
             is_blocked = known.get("timeout", 0) is None and ident_of(known.get("self")) is not None
-            return Wait(wait.OTHERS, None, known.get("self"), (known.get("self"),), is_blocked)
+            return CurrentWait(wait.OTHERS, None, known.get("self"), (known.get("self"),), is_blocked)
     if type(lock := called_at(top, "__enter__", "acquire")) is _thread.LockType:
-        return Wait(wait.LOCK, lock, lock, (), lock.locked())
+        return CurrentWait(wait.LOCK, lock, lock, (), lock.locked())
     if type(lock) is _thread.RLock:
-        return Wait(wait.LOCK, lock, lock, (), owner_of(lock) not in (None, ident))
+        return CurrentWait(wait.LOCK, lock, lock, (), owner_of(lock) not in (None, ident))
     if type(queue := called_at(top, "get")) is _queue.SimpleQueue:
-        return Wait(wait.ITEM, queue, queue, (), queue.empty())
-    return Wait(wait.UNKNOWN)
+        return CurrentWait(wait.ITEM, queue, queue, (), queue.empty())
+    return CurrentWait(wait.UNKNOWN)
 
 
 def _polled_by(frames: list[FrameType]) -> Any:
@@ -176,12 +176,12 @@ def _polled_by(frames: list[FrameType]) -> Any:
     return loop_in(frames) if in_selector or in_compiled or _is(top, "asyncio.runners", "Runner.run") else None
 
 
-def _on_condition(frames: list[FrameType]) -> Wait:
+def _on_condition(frames: list[FrameType]) -> CurrentWait:
     known = dict(variables(frames[-1]))
     token = known.get("waiter")
     waiters = names.stored(known.get("self"), "_waiters") or ()
     is_blocked = known.get("timeout", 0) is None and any(each is token for each in [*waiters])
-    found = Wait(wait.CONDITION, known.get("self"), token, (), is_blocked)
+    found = CurrentWait(wait.CONDITION, known.get("self"), token, (), is_blocked)
     for frame in reversed(frames[:-1]):
         if hosts_trio([frame]):
             return found._replace(primitive=wait.FUTURE, on=variables(frame).get("outcome_holder"))
@@ -189,7 +189,7 @@ def _on_condition(frames: list[FrameType]) -> Wait:
             break
         if (primitive := _PRIMITIVES.get(frame.f_code.co_qualname)) is wait.FUTURE:
             future = variables(frame).get("self")  # the call clears it as it ends
-            found = Wait(wait.FUTURE) if future is None else wait_on_future(future)
+            found = CurrentWait(wait.FUTURE) if future is None else wait_on_future(future)
             return found._replace(token=token, is_blocked=is_blocked)
         if primitive is not None:
             found = found._replace(primitive=primitive, on=variables(frame).get("self"))

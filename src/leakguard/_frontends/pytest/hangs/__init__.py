@@ -16,11 +16,11 @@ from leakguard._cpython.real import FREE_THREADED, Real, get_ident, off_loop
 from leakguard._frontends.pytest.hangs import hooks
 from leakguard._frontends.pytest.hangs.signals import Interrupter, Sigterm
 from leakguard._frontends.pytest.settings import Settings
-from leakguard._frontends.wait_report import WaitReport, Writer, with_retries
+from leakguard._frontends.wait_report import WaitReport, WaitReporter, with_retries
 from leakguard._model import Hang
 from leakguard._report.words import plain
-from leakguard._waits.crashes import Crash, crash_of, crashes
-from leakguard._waits.deadlocks import Detector
+from leakguard._waits.crashes import EarlierCrash, crash_of, crashes
+from leakguard._waits.deadlocks import DeadlockDetector
 from leakguard._waits.graph import WaitGraph
 from leakguard._waits.unblock import unblock
 
@@ -45,7 +45,7 @@ class _Test:
 class _Phase:
     """Setup, call or teardown."""
 
-    detector: Detector | None = None
+    detector: DeadlockDetector | None = None
     due = _BETWEEN_CHECKS  # seconds until the next check
     deadlock: str | None = None  # the wait report with which it must fail
     note: str | None = None  # the wait report of a timeout
@@ -62,7 +62,7 @@ class Hangs:
         self.found: list[Hang] = []
         self._config, self._session, self._watch, self._settings = config, session, watch, settings
         self._test: _Test | None = None
-        self._collected: collections.deque[Crash] = collections.deque(maxlen=20)  # crashes of tasks that are gone
+        self._collected = collections.deque[EarlierCrash](maxlen=20)  # of tasks that are gone
         self._thread: OwnThread | None = None
         self._stderr: int | None = None
         with contextlib.suppress(OSError):  # pytest's capture is suspended now, so this is the real one
@@ -218,7 +218,7 @@ class Hangs:
         if "deadlock" in test.causes and not fails:
             return
         if phase.detector is None:
-            phase.detector = Detector(self._session, test.thread, test.since, hooks.spare_threads(self._config))
+            phase.detector = DeadlockDetector(self._session, test.thread, test.since, hooks.spare_threads(self._config))
         if (deadlock := phase.detector.check()) is None or test.phase is not phase:
             return
         graph, thread = deadlock
@@ -250,7 +250,7 @@ class Hangs:
                 current.rewind(handled.__traceback__)
             crashed = crashes(self._session, test.since)
             crashed += (each for each in [*self._collected] if each.serial > test.since)
-            writer = Writer(current, self._watch.own, self._watch.frames)
+            writer = WaitReporter(current, self._watch.own, self._watch.frames)
             return writer.write(f"leakguard: {headline}", test.thread, crashed)
 
         report = with_retries(write)
