@@ -199,6 +199,11 @@ def test_ctrl_c_ends_the_trials_and_keeps_the_report(shop):
     assert_torn_down(shop)
 
 
+def test_a_test_that_leaks_is_still_tried(shop):
+    shop.tests("import app\nasync def test_upload():\n    Pump().start()\n    await app.upload()")
+    assert [leak["kind"] for leak in shop.run("--leakguard-cancel").leaks] == ["task", "cancellation"]
+
+
 def test_a_process_that_cannot_start_is_no_all_clear(shop):
     shop.write("conftest.py", "import os\nif 'LEAKGUARD_TRIAL' in os.environ: raise OSError('the port is taken')")
     result = shop.run("--leakguard-cancel", "--leakguard-strict")

@@ -22,7 +22,7 @@ from leakguard._trials.hooks import interpreter_flags
 from leakguard._trials.process import Launch
 from leakguard._trials.runner import TrialLog, TrialRunner
 
-_FACTS = "leakguard_trial"  # an attribute of each teardown's report, which xdist carries to the controller
+_FACTS = "leakguard_trial"  # an attribute of each passed teardown's report, which xdist carries to the controller
 _COVERAGE = ("COV_CORE_", "COVERAGE_PROCESS_")  # variables that turn coverage on in a child process
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
@@ -59,7 +59,7 @@ class TrialsPlugin:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if report.when == "teardown":
+        if report.when == "teardown" and report.passed:  # so far: a leak may yet make it an error
             with self._session.contain:
                 setattr(report, _FACTS, self._facts_of(item))
         return report
@@ -80,10 +80,10 @@ class TrialsPlugin:
         test = report.nodeid
         self._seconds[test] = self._seconds.get(test, 0) + max(report.duration, 0)
         self._longest_phase = max(self._longest_phase, report.duration)
-        if not report.passed:
-            self._troubled.add(test)
-        elif facts := getattr(report, _FACTS, None):
+        if facts := getattr(report, _FACTS, None):
             self._facts[test] = {**facts, "teardown": max(report.duration, 0)}
+        elif not report.passed:
+            self._troubled.add(test)
 
     def conduct(self, record: Record) -> Record:
         """The record with the trials' findings. It is incomplete if Ctrl-C has ended them."""
