@@ -52,7 +52,8 @@ def module_roots(wanted: Callable[[str], bool]) -> Iterator[Root]:
     for module, namespace in loaded_modules(wanted):
         if not is_ours(module):
             for name, thing in namespace.copy().items():
-                if type(name) is str and not name.startswith(("__", "@")):  # pytest's rewritten asserts use `@`
+                # pytest's rewritten asserts keep their values under names that begin with `@`.
+                if id(type(thing)) not in hooks.ATOMS and type(name) is str and not name.startswith(("__", "@")):
                     yield Root(f"{module}.{name}", thing)
 
 

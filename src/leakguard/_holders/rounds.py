@@ -63,6 +63,7 @@ class Rounds:
         """`warmed_up` is called after the first round. If any keys are `proven`, a few rounds reproduce just those."""
         self.proven = proven
         self.found: list[Growth] = []
+        self.paths: frozenset[str] = frozenset()  # of all the holders that those name
         self.undecided: list[Growth] = []  # they grew for as long as the rounds went on
         self.examined: frozenset[str] = frozenset()  # the keys of the suspects that took more than a few rounds
         self.count = 0
@@ -92,7 +93,8 @@ class Rounds:
             self.examined = frozenset(keys)
             if not self.proven:
                 yield from self._confirm()
-            self.found = _one_for_each_cause([each for each in self.undecided if each.key in self.proven], self._shared)
+            proven = [growth for growth in self.undecided if growth.key in self.proven]
+            self.found, self.paths = _one_for_each_cause(proven, self._shared), frozenset(each.path for each in proven)
             self.undecided = [] if self.proven else self.undecided
 
     def _run(self, rounds: int, pace: float = 0) -> Generator[float]:

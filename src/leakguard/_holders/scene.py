@@ -171,8 +171,11 @@ class Modules:
 class Scene:
     """All that one series of rounds watches: the modules, then the `given` roots, then what grows in libraries."""
 
-    def __init__(self, modules: Modules, given: Callable[[], Iterable[Root]] = tuple) -> None:
-        self.modules = modules
+    def __init__(
+        self, modules: Modules, given: Callable[[], Iterable[Root]] = tuple, known: frozenset[str] = frozenset()
+    ) -> None:
+        """Libraries' containers whose paths are `known` to grow are left out. They get larger with every test."""
+        self.modules, self._known = modules, known
         self._suspects: dict[int, Root] = {}
         self.given = Region(given, lambda module: False, modules.region)
         self.libraries = Region(self._suspects.values, lambda module: False, self.given)
@@ -181,7 +184,7 @@ class Scene:
 
     def measure(self) -> dict[str, int]:
         """The size of each container and chain, by its key."""
-        self._suspects.update({id(root.thing): root for root in self.modules.grown()})
+        self._suspects.update({id(root.thing): root for root in self.modules.grown() if root.name not in self._known})
         surveys = [region.survey() for region in self.regions]
         self.is_whole &= self.modules.is_whole and all(survey.walk.is_whole for survey in surveys)
         sizes = {key: trail.count for survey in surveys for key, trail in survey.trails.items()}

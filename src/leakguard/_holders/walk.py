@@ -40,9 +40,9 @@ class Walk:
         self._pause, self._skips = pause, skips
         self._work = self._paused_at = self._limit = 0
         # A module's attributes are reached by their own names or not at all.
-        self._seen = {id(sys.modules), *(id(namespace) for _, namespace in loaded_modules())}
-        if beyond is not None:
-            self._seen |= beyond._seen
+        self._seen: set[int] = (
+            beyond._seen.copy() if beyond else {id(sys.modules), *(id(each) for _, each in loaded_modules())}
+        )
         self._readers: dict[int, tuple[type, hooks.Reader | None]] = {}  # holding the class keeps its id unique
         self._queue: collections.deque[tuple[Trail, object]] = collections.deque()
         self._leftovers: collections.deque[tuple[Trail, Iterator[object]]] = collections.deque()

@@ -17,14 +17,17 @@ _REINDEXED_AT = {4**power for power in range(2, 12)}  # tests in one process
 
 def conduct(runner: TrialRunner) -> None:
     acquittals: collections.Counter[str] = collections.Counter()
+    named: set[str] = set()
     leaked_at = frozenset(leak.origin for leak in runner.leaks if leak.origin is not None)
 
     def trial(test: PassedTest, *, is_body: bool) -> str | None:
         cleared = frozenset(key for key, times in acquittals.items() if times >= _MOST_ACQUITTALS)
-        spec = Repeat(is_body, test.file, frozenset(map(str, runner.reported)), cleared, leaked_at)
+        spec = Repeat(is_body, test.file, frozenset(map(str, runner.reported)), frozenset(named), cleared, leaked_at)
         result = runner.run(test, spec)
         notes: Notes = result.notes or Notes(result.untried)
         runner.report(test, spec._replace(proven=notes.proven), result, "", lambda leak: leak.held_by)
+        if runner.reported.issuperset(leak.held_by for leak in result.leaks):
+            named.update(notes.named)
         acquittals.update(notes.acquitted)
         return notes.gap
 

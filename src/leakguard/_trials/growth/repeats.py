@@ -33,6 +33,7 @@ class Repeat(NamedTuple):
     is_body: bool
     test_file: str
     reported: frozenset[str]  # the paths of the findings so far
+    named: frozenset[str]  # those, and the paths that they name as holding the same objects
     cleared: frozenset[str]  # the keys of the holders that are not examined again
     leaked_at: frozenset[Frame]  # the origins of the run's other leaks
     proven: frozenset[str] = frozenset()  # keys that have outgrown the limit, and need only be seen to grow again
@@ -42,10 +43,11 @@ class Notes(NamedTuple):
     gap: str | None  # why growth may have been missed. Another process would do no better, so it is no `untried`.
     proven: frozenset[str] = frozenset()
     acquitted: frozenset[str] = frozenset()
+    named: frozenset[str] = frozenset()
 
 
 def repeat_whole(rerun: Rerun, spec: Repeat, modules: Modules, index: Callable[[], None]) -> Result:
-    scene = Scene(modules)
+    scene = Scene(modules, known=spec.named)
     series = _Series(
         rerun, Rounds(scene, WholeRules(rerun, spec.reported, spec.cleared), index, spec.proven), _NOT_TWICE
     )
@@ -55,7 +57,7 @@ def repeat_whole(rerun: Rerun, spec: Repeat, modules: Modules, index: Callable[[
 
 def repeat_body(rerun: Rerun, spec: Repeat, modules: Modules) -> Result:
     given: dict[str, object] = {}
-    scene = Scene(modules, lambda: _fixture_roots(rerun, given, spec.test_file))
+    scene = Scene(modules, lambda: _fixture_roots(rerun, given, spec.test_file), spec.named)
     rules = BodyRules(rerun, spec.reported, spec.cleared, spec.leaked_at)
     series = _Series(rerun, Rounds(scene, rules, modules.index, spec.proven), _BODY_NOT_TWICE)
 
@@ -119,7 +121,9 @@ class _Series:
             return Result(notes=Notes(f"{paths} grew with each round, but the test {ending} often enough to be sure"))
         if not self._is_complete:
             return Result(notes=Notes(self._if_not_twice))
-        notes = Notes(None if rounds.is_whole else TOO_LARGE, rounds.proven, rounds.examined - rounds.proven)
+        notes = Notes(
+            None if rounds.is_whole else TOO_LARGE, rounds.proven, rounds.examined - rounds.proven, rounds.paths
+        )
         return Result(tuple(growth.leak(self._rerun.watch.frames) for growth in rounds.found), notes=notes)
 
 
