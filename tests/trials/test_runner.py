@@ -1,10 +1,12 @@
 """Trials change nothing of the run, spoil no other trial, and end."""
 
+import contextlib
 import json
 import os
 import shlex
 import signal
 import socket
+import time
 
 import psutil
 import pytest
@@ -63,6 +65,12 @@ def shop(project):
 def assert_torn_down(project):
     events = (project.root / "log").read_text().split()
     assert events.count("up") == events.count("down") > 1
+
+
+def is_running(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def untried(result):
@@ -174,10 +182,12 @@ def test_a_test_that_cannot_be_tried_is_named_and_spoils_no_other(shop):
     log = (shop.root / "log").read_text().split()
     assert log.count("marked") == 1
     assert (children := [int(word) for word in log if word.isdigit()])
-    assert not [pid for pid in children if psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"]
+    assert not any(map(is_running, children))
 
 
-def test_ctrl_c_ends_the_trials_and_keeps_the_report(shop):
+@contextlib.contextmanager
+def stalled_in_a_trial(shop):
+    """Gives the run, and a socket whose other end is the trial's."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(60)
         stalls = f"""
@@ -191,9 +201,28 @@ def test_ctrl_c_ends_the_trials_and_keeps_the_report(shop):
         """
         shop.tests(TESTS + stalls)
         child = shop.start(*shop.pytest_arguments("--leakguard-cancel"))
-        with server.accept()[0]:
-            os.kill(child.pid, signal.SIGINT)
-            result = shop.finish(child)
+        with server.accept()[0] as connection:
+            yield child, connection
+
+
+def test_a_killed_run_leaves_no_trial_process(shop):
+    with stalled_in_a_trial(shop) as (child, connection):
+        descendants = psutil.Process(child.pid).children(recursive=True)
+        child.kill()
+        shop.finish(child)
+        assert connection.recv(1) == b""
+    deadline = time.monotonic() + 60
+    while any(is_running(each.pid) for each in descendants):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    assert descendants
+    assert_torn_down(shop)
+
+
+def test_ctrl_c_ends_the_trials_and_keeps_the_report(shop):
+    with stalled_in_a_trial(shop) as (child, _):
+        os.kill(child.pid, signal.SIGINT)
+        result = shop.finish(child)
     assert (result.status, result.blamed, result.report["run"]["incomplete"]) == (2, BOTH, True)
     assert "left behind" in result.output
     assert_torn_down(shop)

@@ -120,6 +120,18 @@ async def leaks_a_global():
     in_flight -= 1
 
 
+async def counts_in_a_closure():
+    active = 0
+
+    async def leaks_a_closures_counter():
+        nonlocal active
+        active += 1
+        await asyncio.sleep(0)
+        active -= 1
+
+    await leaks_a_closures_counter()
+
+
 async def leaks_a_thread_lock():
     mutex.acquire()
     await io()

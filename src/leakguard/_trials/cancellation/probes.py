@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
-from leakguard._cpython.places import variables
 from leakguard._cpython.real import Real, RLock
 from leakguard._trials import Rerun
 from leakguard._trials.cancellation import awaits, hooks, reach, waits
@@ -227,7 +226,7 @@ def _is_work(taking: StateTaking, mark: _Mark) -> bool:
 
 
 def _first_argument(frame: FrameType) -> object:
-    return variables(frame).get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+    return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
 
 
 def _instance_of(cls: type[Exception]) -> Exception:

@@ -11,7 +11,7 @@ from contextvars import Context
 from typing import Any, NamedTuple
 
 from leakguard._cpython import names
-from leakguard._cpython.places import USER, role, variables
+from leakguard._cpython.places import USER, role
 from leakguard._trials.cancellation import hooks
 
 _DEPTH, _MOST_OBJECTS = 3, 80
@@ -40,7 +40,7 @@ class Reach:
     """It is fixed as the call begins."""
 
     def __init__(self, frame: types.FrameType, is_own: IsOwn) -> None:
-        code, arguments = frame.f_code, dict(variables(frame))
+        code, arguments = frame.f_code, dict(frame.f_locals)
         self.roots, self.module = list(arguments.values()), frame.f_globals
         self.labels: dict[int, str] = {}  # of every object that was seen, by its id
         self._is_own = is_own
@@ -75,7 +75,7 @@ class Reach:
 
 
 def _closure(frame: types.FrameType) -> dict[str, Any]:
-    known = variables(frame)
+    known = frame.f_locals
     return {name: known.get(name) for name in frame.f_code.co_freevars}
 
 

@@ -168,8 +168,9 @@ class Trial(Probe):
     def _drop_variables(self) -> None:
         """The traceback would keep them until the test ends, and with them a generator whose `finally` is due."""
         for frame in self._unwindings:
-            with contextlib.suppress(RuntimeError):
-                frame.clear()
+            if not frame.f_code.co_freevars:  # a closure's state is read through its frame
+                with contextlib.suppress(RuntimeError):
+                    frame.clear()
 
     def _conclude(self, top: Any) -> None:
         tracing.stop()
