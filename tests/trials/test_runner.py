@@ -233,6 +233,12 @@ def test_a_test_that_leaks_is_still_tried(shop):
     assert [leak["kind"] for leak in shop.run("--leakguard-cancel").leaks] == ["task", "cancellation"]
 
 
+def test_none_run_after_exitfirst_has_stopped_the_run(shop):
+    shop.tests(TESTS + "    def test_fails():\n        assert False")
+    result = shop.run("--leakguard-cancel", "-x")
+    assert (result.leaks, set(untried(result).values())) == ([], {"the run was stopped by -x or --maxfail"})
+
+
 def test_a_process_that_cannot_start_is_no_all_clear(shop):
     shop.write("conftest.py", "import os\nif 'LEAKGUARD_TRIAL' in os.environ: raise OSError('the port is taken')")
     result = shop.run("--leakguard-cancel", "--leakguard-strict")

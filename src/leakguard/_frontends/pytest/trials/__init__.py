@@ -39,6 +39,7 @@ class TrialsPlugin:
         self._env = {name: value for name, value in os.environ.items() if not name.startswith(_COVERAGE)}
         self._began, self._startup = Real.clock(), 0.0
         self._since = 0
+        self._was_stopped = False
         self._order: list[str] = []
         self._seconds: dict[str, float] = {}
         self._longest_phase = 0.0
@@ -85,6 +86,9 @@ class TrialsPlugin:
         elif not report.passed:
             self._troubled.add(test)
 
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._was_stopped = bool(session.shouldfail)
+
     def conduct(self, record: Record) -> Record:
         """The record with the trials' findings. It is incomplete if Ctrl-C has ended them."""
         log, progress = TrialLog(), _Progress(self._config)
@@ -118,6 +122,8 @@ class TrialsPlugin:
                 continue
             if not facts["wanted"]:
                 log.skip("left out by the marker", test)
+            elif self._was_stopped:
+                log.skip("the run was stopped by -x or --maxfail", test)
             elif os.name != "posix":
                 log.skip("trials need a POSIX system", test)
             else:
