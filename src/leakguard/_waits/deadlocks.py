@@ -72,7 +72,8 @@ class DeadlockDetector:
         earlier, sighting = self._latest, self._sight(WaitGraph(self._session))
         if sighting is None:
             # A task's wait is known by its own future, so it may be recognised later. A thread's may not be.
-            self._latest, self._totals = earlier if earlier and len(earlier.marks) == len(earlier.tasks) else None, 0
+            is_of_tasks = earlier is not None and len(earlier.marks) == len(earlier.tasks)
+            self._latest, self._totals = earlier if is_of_tasks else None, 0
             return None
         self._latest = sighting
         if not sighting.repeats(earlier):
@@ -90,6 +91,7 @@ class DeadlockDetector:
         thread = graph.of(threads.with_ident(self._ident))
         if thread is None or (needs_proof and not all(id(mark()) in proved for mark in sighting.unexplained)):
             return None
+        # Beside a native thread, it is total only if the proof has shown that no such thread can wake them.
         if is_total and again.is_total and (not needs_proof or (sighting.unexplained and self._is_all_known(graph))):
             return graph, thread
         return (graph, thread) if self._is_cycle(graph, thread, proved) else None

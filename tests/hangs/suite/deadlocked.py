@@ -79,6 +79,7 @@ async def test_holder_has_ended():
 
 
 async def test_condition():
+    await asyncio.to_thread(int)  # an idle worker wakes nobody
     await bank.notified(asyncio.Condition())
 
 

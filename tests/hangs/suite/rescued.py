@@ -1,6 +1,7 @@
 """Each case looks like a deadlock for a while, and then ends."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import contextvars
 import signal
@@ -175,6 +176,11 @@ async def by_a_feeder():
     a, b = asyncio.Queue(), asyncio.Queue()
     feeder = asyncio.create_task(later(lambda: a.put_nowait(1)))
     await finish([bank.relay(a, b), bank.relay(b, a)], feeder)
+
+
+async def by_a_worker_that_is_slow_to_start():
+    with concurrent.futures.ThreadPoolExecutor(initializer=time.sleep, initargs=[WAIT]) as pool:
+        await asyncio.get_running_loop().run_in_executor(pool, int)
 
 
 async def by_an_alarm():

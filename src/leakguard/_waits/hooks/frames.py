@@ -119,6 +119,13 @@ def called_at(frame: types.FrameType, *methods: str) -> Any:
     return _evaluate(frame, instructions, index - 1)
 
 
+def attributes_on_line(frame: types.FrameType) -> list[str]:
+    """The attributes and methods that its current line names."""
+    line, loads = frame.f_lineno, ("LOAD_METHOD", "LOAD_ATTR")
+    on_line = (each for each in _instructions(frame.f_code) if each.positions and each.positions.lineno == line)
+    return [each.argval for each in on_line if each.opname in loads]
+
+
 def _manager_entered_at(frame: types.FrameType, offset: int) -> Any:
     instructions, index = _instruction_at(frame.f_code, offset)
     if instructions[index].opname == "BEFORE_WITH":

@@ -11,7 +11,7 @@ from typing import Any
 from leakguard._cpython import names
 from leakguard._cpython.places import USER, module_of, role_of, variables
 from leakguard._waits import wait
-from leakguard._waits.hooks.frames import called_at
+from leakguard._waits.hooks.frames import attributes_on_line, called_at
 from leakguard._waits.hooks.tasks import is_future, wait_on_future
 from leakguard._waits.wait import CurrentWait
 
@@ -149,7 +149,8 @@ def wait_of(ident: int, frames: list[FrameType]) -> CurrentWait:
     top = frames[-1]
     if (polled := _polled_by(frames)) is not None:
         return CurrentWait(wait.POLL, polled, polled, (), True)
-    if _is(top, "concurrent.futures.thread", "_worker") or _is(top, "trio._core._thread_cache", "WorkerThread._work"):
+    is_idle_worker = _is(top, "concurrent.futures.thread", "_worker") and "get" in attributes_on_line(top)
+    if is_idle_worker or _is(top, "trio._core._thread_cache", "WorkerThread._work"):
         return CurrentWait(wait.JOB, None, None, (), True)
     if _is(top, "threading", "Condition.wait"):
         return _on_condition(frames)

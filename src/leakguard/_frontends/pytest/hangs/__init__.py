@@ -26,7 +26,7 @@ from leakguard._waits.unblock import unblock
 
 _TICK = 0.1  # seconds between two wakings of the thread
 _BETWEEN_CHECKS = 0.2
-_SHARE = 0.05  # of a core, which is the most that checks may take
+_SHARE = 0.05  # of a core, which is the most that checks take in a long test
 _LONGEST_TICK = 2.0  # any more, and the process was stopped
 _THROWS = 2  # a test that swallows this many failures is interrupted from outside its loop
 _Cause = Literal["deadlock", "slow", "timeout", "signal"]
@@ -71,8 +71,8 @@ class Hangs:
 
     def _start(self) -> None:
         patches = self._session.patches
-        self._thread = OwnThread(self._follow, patches.fault)
         self._sigterm, self._interrupter = Sigterm(), Interrupter()
+        self._thread = OwnThread(self._follow, patches.fault)
         hooks.hook_timeouts(patches, self._timed_out)
         hooks.hook_ctrl_c(self._session, self._interrupted)
         self._session.loops.each_class(lambda cls: hooks.hook_lost_errors(patches, cls, self._note_crash))
