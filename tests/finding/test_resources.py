@@ -148,6 +148,24 @@ def test_a_server_counts_for_what_it_accepted_until_it_is_closed(project):
     assert result.leaks[2]["origin"] == result.leaks[0]["origin"]
 
 
+def test_a_closed_client_is_not_blamed_when_it_is_collected_with_the_other_end(project):
+    project.tests("""
+        def test_it():
+            async def main():
+                accepted = asyncio.Queue()
+                server = await asyncio.start_server(lambda reader, writer: accepted.put_nowait(writer), "127.0.0.1", 0)
+                _, client = await asyncio.open_connection(*server.sockets[0].getsockname())
+                cycle = [client, await accepted.get()]
+                cycle.append(cycle)
+                client.close(), server.close()
+                return cycle
+            kept.append(asyncio.run(main()))
+            kept.pop()
+            gc.collect()
+    """)
+    assert [leak["origin"]["line"] for leak in project.run("--leakguard-grace=0").leaks] == [8]
+
+
 def test_both_ends_of_a_unix_connection_are_one_leak(project):
     project.tests("""
         async def test_it():

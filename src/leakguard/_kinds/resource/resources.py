@@ -100,7 +100,9 @@ class Resource:
         clients = [holder for holder in self.holders() if isinstance(holder, Client)]
         if clients and not clients[-1].is_gone():
             return None
-        return [self, *(each for each in self.holders() if each.is_gone() and not each.closed)][-1]
+        # The other end of a connection may have been closed. If it was not, its own finaliser reports it.
+        gone = (each for each in self.holders() if each.is_gone() and not each.closed and type(each) is not Transport)
+        return [self, *gone][-1]
 
     def loop(self) -> Any:
         """Its own, or else that of the newest open thing that it holds."""
