@@ -320,6 +320,25 @@ async def serves(stop):
     await stop.wait()
 
 
+async def join_the_queue(queue):
+    queue.append("another thread's")
+
+
+async def leave_the_queue(queue):
+    queue.pop()
+
+
+def in_a_thread(coroutine):
+    (thread := threading.Thread(target=asyncio.run, args=[coroutine])).start()
+    thread.join()
+
+
+async def runs_beside_another_thread(queue):
+    in_a_thread(join_the_queue(queue))
+    await asyncio.sleep(0)
+    in_a_thread(leave_the_queue(queue))
+
+
 class Outbox:
     def __init__(self):
         self.unsent, self.locks = [], [asyncio.Lock(), asyncio.Lock()]

@@ -37,6 +37,7 @@ async def test_handles():
 
 
 async def test_arguments():
+    await once.runs_beside_another_thread([])
     await once.leaks_an_anyio_lock(anyio.Lock())
     await once.shares_permits(once.asyncio.Semaphore(1))
     await once.Shop().leaks_a_count_in_a_dict("ann")

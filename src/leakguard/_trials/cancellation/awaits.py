@@ -15,6 +15,9 @@ from leakguard._cpython.peek import peek
 from leakguard._cpython.real import Real
 
 _AFTER_AEXIT = 2  # the argument of GET_AWAITABLE
+_EMPTY = r"(?:\[\]|\{\}|(?:set|list|dict|deque)\(\))"
+# `x.clear()`, `del x[:n]`, `x = []`, `batch, x = x, []`, or `while x:`
+_EMPTIES = re.compile(rf"\b(\w+)(?:\.clear\(\)|\[:|\s*=\s*(?:[\w.]+,\s*)?{_EMPTY})|\bwhile (?:\w+\.)*(\w+):")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -90,13 +93,14 @@ def is_in_handler(file: str, line: int) -> bool:
     return any(_spans(body, line) for body in bodies)
 
 
-def empties(code: CodeType, name: str) -> bool:
-    """Whether the function empties the container of that name, as a flush or a drain does."""
-    name = re.escape(name)
+@functools.lru_cache(maxsize=10_000)
+def emptied_by(code: CodeType) -> frozenset[str]:
+    """The names of the containers that the function empties, as a flush or a drain does."""
     last = max(filter(None, (line for _, _, line in code.co_lines())), default=0)
-    text = "\n".join(_source(code.co_filename).decode(errors="replace").split("\n")[code.co_firstlineno - 1 : last])
-    empty = r"(\[\]|\{\}|(set|list|dict|deque)\(\))"
-    return bool(re.search(rf"\b{name}(\.clear\(\)|\[:|\s*=\s*([\w.]+,\s*)?{empty})|\bwhile [\w.]*\b{name}:", text))
+    lines = _source(code.co_filename).splitlines()[code.co_firstlineno - 1 : last]
+    return frozenset(
+        cleared or drained for cleared, drained in _EMPTIES.findall(b"\n".join(lines).decode(errors="replace"))
+    )
 
 
 def errors_caught_at(frame: FrameType) -> Iterator[type[Exception]]:

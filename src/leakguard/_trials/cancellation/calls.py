@@ -37,6 +37,7 @@ class Call:
         self.thread: int | None = None  # set while it runs
         self.waits_at: Place | None = None
         self.is_over = False
+        self.is_overlapped = False  # another thread has run product code since the last reading
         self.has_run: set[CodeType] = {frame.f_code}  # with the functions that it has called, while lines are traced
         self._rerun, self._session = rerun, rerun.session
         self._line = self._own_line = Place.of(frame)  # the first may be a callee's
@@ -72,7 +73,10 @@ class Call:
     def _read_state(self) -> None:
         before, after = self._reading or {}, self._state.read()
         self._reading, self._readings = after, self._readings + 1
+        is_overlapped, self.is_overlapped = self.is_overlapped, False
         for slot, old, new in changes(before, after):
+            if is_overlapped and slot not in self.held:
+                continue  # it may be the other thread's doing
             self._changes[slot] = change = self._changes.get(slot, 0) + (new - old)
             if not change:
                 self._give_back(slot)
@@ -144,12 +148,22 @@ class CallTracker(Listener):
         self.functions = functions
         self.calls: dict[FrameType, Call] = {}
         self._labels = labels
+        self._thread = 0  # the last to be heard from
         self._waiting: dict[object, list[Call]] = {}  # by task
 
     def _running(self) -> list[Call]:
         return [call for call in list(self.calls.values()) if call.thread == get_ident()]
 
+    def _note_thread(self) -> None:
+        """After a switch of threads, no call that is in mid-step can tell its own changes from the others'."""
+        if self._thread != get_ident():
+            self._thread = get_ident()
+            for call in list(self.calls.values()):
+                call.is_overlapped = call.thread is not None
+
     def resumed(self, frame: FrameType, is_product: bool) -> bool:
+        if is_product:
+            self._note_thread()
         # An exception that is thrown into a task resumes only the innermost frame, so any frame marks the step.
         for call in self._waiting.pop(hooks.running_task(), ()) if self._waiting else ():
             call.resume()
@@ -160,6 +174,7 @@ class CallTracker(Listener):
         return is_product or bool(self.calls)
 
     def line(self, frame: FrameType) -> None:
+        self._note_thread()
         for call in self._running() if self.wants_lines else ():
             call.has_run.add(frame.f_code)
             if self._labels:

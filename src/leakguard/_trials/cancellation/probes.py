@@ -222,7 +222,7 @@ class Rehearsal(Probe):
 def _is_work(taking: StateTaking, mark: _Mark) -> bool:
     """An entry that is left in a buffer is work left undone, which the next flush will do."""
     codes = (code for call in mark.calls for code in call.has_run)
-    return taking.is_added_entry and any(awaits.empties(code, taking.attribute) for code in codes)
+    return taking.is_added_entry and any(taking.attribute in awaits.emptied_by(code) for code in codes)
 
 
 def _first_argument(frame: FrameType) -> object:
