@@ -638,3 +638,28 @@ def test_only_time_that_is_accounted_for_counts(intervals, queued, proved):
         samples.append(Sample(reading, HERE, witnessed=0.03))
     (hold,) = measure(LongStep(None, None, start, samples, queued, 0.01), lambda sample: True)
     assert hold.proved == pytest.approx(proved)
+
+
+def test_a_test_may_call_synchronous_code_that_waits_for_a_thread(project):
+    project.write(
+        "app.py",
+        """
+        import threading
+
+        def receive():
+            threading.Event().wait(0.3)
+
+        async def handle():
+            receive()
+    """,
+    )
+    project.tests("""
+        import app
+
+        async def test_calls_it_itself():
+            app.receive()
+
+        async def test_through_a_handler():
+            await app.handle()
+    """)
+    assert project.run(ON).blamed == [("test_through_a_handler", "handle")]

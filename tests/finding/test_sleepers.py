@@ -143,6 +143,28 @@ def test_a_stubbed_sleep_does_not_spin_and_coverage_goes_on(project):
     assert (result.status, result.blamed) == (0, [("test_it", "beat")])
 
 
+def test_a_busy_poller_that_dies_of_a_closed_fixture_is_still_the_leak(project):
+    project.tests("""
+        import io
+
+        async def poll(source):
+            while not source.read():
+                await asyncio.sleep(0)
+
+        async def serve(source):
+            await asyncio.gather(poll(source))
+
+        def test_it():
+            async def main(source):
+                kept.append(asyncio.create_task(serve(source)))
+                await asyncio.sleep(0.01)
+            with asyncio.Runner() as runner, io.StringIO() as source:
+                runner.run(main(source))
+    """)
+    found = [(leak["kind"], leak["function"]) for leak in project.run().leaks]
+    assert found == [("task", "test_it.serve"), ("task", "test_it.poll")]
+
+
 def test_a_loop_that_stays_in_use_wakes_its_sleepers(project):
     project.tests("""
         @pytest.fixture(scope="module")

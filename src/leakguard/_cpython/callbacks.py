@@ -5,6 +5,7 @@ A callback runs in a context of its own, copied as it is registered, so that con
 
 import asyncio
 import contextvars
+import os
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from types import BuiltinFunctionType, FrameType, ModuleType
@@ -20,6 +21,7 @@ from leakguard._cpython.tasks import CALLBACK, context_of
 Registered = Callable[[object, FrameType], None]  # takes what identifies the registration, and the registering frame
 _LOOP_MODULES = frozenset(f"asyncio.{name}" for name in ("events", "base_events", "selector_events", "unix_events"))
 _OWN_CALLERS = frozenset(id(vars(module)) for module in (asyncio.tasks, asyncio.base_events, asyncio.taskgroups))
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_")  # how our private files' paths begin
 
 
 def hook_asyncio(patches: Patches, registered: Registered) -> None:
@@ -86,7 +88,7 @@ def hook_loop(patches: Patches, cls: type, registered: Registered) -> None:
 def _without_our_frame(handle: Any) -> object:
     """Debug mode says where a handle was made, and that is not here."""
     made = handle._source_traceback
-    while made and made[-1].filename == __file__:
+    while made and made[-1].filename.startswith(_PACKAGE):
         del made[-1]
     return handle
 

@@ -1,6 +1,7 @@
 """Lists what is due to be judged, and turns the survivors into findings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from leakguard._core import findings
@@ -49,6 +50,7 @@ class Docket(NamedTuple):
     loop: Any = None
     convicts: bool = True
     is_last: bool = False  # the run is ending
+    as_found: Mapping[int, Details | None] = MappingProxyType({})  # by serial: those that leak even if they then raise
 
     def suspects(self, since: int = 0) -> list[Suspect]:
         """It changes nothing, so it can be repeated."""
@@ -111,9 +113,12 @@ class Docket(NamedTuple):
     def acquit(self, suspect: Suspect) -> None:
         """Note how a suspect ended during the grace."""
         kind, origin, thing, owner = suspect
-        # With no grace its closing loop would have cancelled it, so its exception must not be logged. Others are due.
+        # With no grace, its closing loop would have cancelled it. So its exception must not be logged.
         claim = self.loop is not None and all(watch.whole_run for watch in self.session.watches)
-        if (error := kind.ending(origin, thing, claim=claim)) is not None:
+        error = kind.ending(origin, thing, claim=claim)
+        if error and self.convicts and (details := self.as_found.get(origin.serial)) is not None:
+            self._report(suspect, details, None)
+        elif error is not None:
             owner.watch.passing.add(sort := suspect.sort)
             if error:
                 owner.watch.raised.add(Raised(sort.function, owner.test, error))

@@ -7,10 +7,11 @@ it and a frozen clock cannot stall it.
 from collections.abc import Iterable
 from typing import Any
 
+from leakguard._core.kind import Details
 from leakguard._core.ledger import NEWEST, Owner
-from leakguard._cpython import greenlets, trio
+from leakguard._cpython import greenlets, trio, unwinding
 from leakguard._cpython.real import Real, running_loop
-from leakguard._cpython.tasks import is_task
+from leakguard._cpython.tasks import is_task, waiter_of
 from leakguard._judge.grace import Grace
 from leakguard._judge.schedulers import Schedulers, checkpoint
 from leakguard._judge.sleepers import Sleepers
@@ -42,6 +43,7 @@ def _wait(docket: Docket, suspects: list[Suspect]) -> None:
     _shorten(owner for owner in owners if owner.watch.interrupted)
     if not all(owner.wakes_sleepers for owner in owners):
         sleepers.keep_asleep(loop for loop in loops if not _stays_in_use(docket, loop))
+        docket = docket._replace(as_found=_beside_a_busy_poller(suspects))
     grace = Grace(docket, schedulers, Real.clock, suspects)
     try:
         # Otherwise what a suspect's callbacks start would be blamed on the fixture that is closing the loop.
@@ -73,6 +75,17 @@ def _loops_to_run(docket: Docket, suspects: list[Suspect]) -> list[Any]:
     else:
         docket.convict(suspects)
     return []
+
+
+def _beside_a_busy_poller(suspects: list[Suspect]) -> dict[int, Details | None]:
+    """A poller on `sleep(0)` always has a step ready, so it runs, and may die of a fixture that is gone.
+
+    That makes neither it nor the tasks that await it clean, so they are described now.
+    """
+    tasks = [each for each in suspects if is_task(each.thing) and not each.thing.cancelling()]
+    if not any(waiter_of(each.thing) is None and unwinding.is_repeating(each.thing) for each in tasks):
+        return {}
+    return {each.origin.serial: each.kind.describe(each.origin, each.thing) for each in tasks}
 
 
 def _stays_in_use(docket: Docket, loop: Any) -> bool:

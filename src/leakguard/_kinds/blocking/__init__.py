@@ -83,7 +83,9 @@ class Blocking(Kind):
                 continue
             scope = StepScope(owner, started, origins.ambient)
             for hold in measure(step, scope.part_of):
-                if hold.proved >= owner.watch.options.blocking and not (hold.is_wait and scope.has_private_loop(task)):
+                if hold.proved < owner.watch.options.blocking:
+                    continue
+                if not (hold.is_wait and (scope.has_private_loop(task) or scope.is_tests_own_wait(hold.stack, task))):
                     self._report(owner, hold, _details(hold, step.callback, started, scope), started)
 
     def _report(self, owner: Owner, hold: Hold, details: Details, started: Origin | None) -> None:

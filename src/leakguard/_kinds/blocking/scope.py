@@ -76,6 +76,14 @@ class StepScope:
     def _is_own(self, place: Place) -> bool:
         return place.role == USER and self._own.holds(place.code.co_filename)
 
+    def is_tests_own_wait(self, stack: Stack, task: Any) -> bool:
+        """Whether a test, alone on its loop, has itself called something synchronous that waits for another thread."""
+        places = [Place(*position) for position in stack]
+        if not self._owner.watch.whole_run or self._after_body(places) is None or places[-1].module != "threading":
+            return False
+        is_products = any(place.is_async and self._own.is_product(place.code.co_filename) for place in places)
+        return not is_products and task is not None and all_tasks(task.get_loop()) == {task}
+
     def has_private_loop(self, task: Any) -> bool:
         """Whether, during a test, product or library code is running a loop for this one task. Call it in the step."""
         started = self._started
