@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from leakguard._cpython import loops, names, timers
+from leakguard._cpython.places import is_installed
 from leakguard._waits.hooks.frames import is_plumbing
 from leakguard._waits.hooks.tasks import callbacks_of
 from leakguard._waits.reach import CodeReach
@@ -56,7 +57,7 @@ class Timeouts:
             pause()
             # A set of tasks is a registry of handles, which most callbacks only happen to lie near.
             self._timed.update(map(id, _futures_near(call, _FROM_A_TIMER, seen, in_lists=True)))
-            if functions := tuple(_codes_of(call)):
+            if (functions := tuple(_codes_of(call))) and not _is_a_connections_own(call[0]):
                 reaches[functions].add(call)
         for functions, reach in reaches.items():
             if reach.cancels or any(map(_is_plumbing_that_cancels, functions)):
@@ -75,6 +76,16 @@ class Timeouts:
                 above += _futures_near(callbacks_of(future), _FROM_A_WAITER, seen, in_lists=False)
         self._untimed.update(map(id, above))
         return False
+
+
+def _is_a_connections_own(callback: object) -> bool:
+    """Whether it is a library protocol's keep-alive or ping, which ends only the tasks that it has at hand.
+
+    A server's protocol refers to the whole application, so following its code would spare every task.
+    """
+    function, _, bound_to = names.unwrap(callback)
+    is_librarys = type(function) is types.FunctionType and is_installed(function.__code__.co_filename)
+    return is_librarys and names.is_a(bound_to, asyncio.BaseProtocol)
 
 
 def _is_giving_up(future: Any) -> bool:
