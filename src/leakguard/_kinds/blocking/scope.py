@@ -82,7 +82,7 @@ class StepScope:
         if not self._owner.watch.whole_run or self._after_body(places) is None or places[-1].module != "threading":
             return False
         is_products = any(place.is_async and self._own.is_product(place.code.co_filename) for place in places)
-        return not is_products and task is not None and all_tasks(task.get_loop()) == {task}
+        return not is_products and task is not None and all_tasks(task.get_loop()) <= {task}
 
     def has_private_loop(self, task: Any) -> bool:
         """Whether, during a test, product or library code is running a loop for this one task. Call it in the step."""
