@@ -1,5 +1,6 @@
 """A hang that is no deadlock is explained when the test is slow, times out, or is ended by a signal."""
 
+import re
 import signal
 import sysconfig
 import time
@@ -75,7 +76,7 @@ def test_sigterm_is_explained_and_still_kills(project, line):
     project.tests(WAITING)
     result = send(project, signal.SIGTERM, "test_it.py::test_spins")
     assert result.status == -signal.SIGTERM
-    assert f"SIGTERM in test_it.py::test_spins\n  test_spins  holds the loop at {line('spins')}" in result.output
+    assert re.search(f"SIGTERM in test_it.py::test_spins\n .* holds .* loop at {line('spins')}", result.output)
 
 
 def test_sigterm_kills_a_call_that_keeps_the_gil(project):

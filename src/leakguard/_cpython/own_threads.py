@@ -151,12 +151,13 @@ class OwnThread:
 
 
 def _postpone_collection(key: int) -> Iterator[object]:
-    """Lazy steps, all compiled. Reading the thresholds allocates, so the collector is off for that one step."""
+    """Lazy steps, all compiled. Python 3.11 may collect as the thresholds are read, so there it is off for that."""
     was_enabled: list[bool] = []
+    is_needed = sys.version_info < (3, 12)
     return itertools.chain(
         map(_awake.add, [key]),
-        map(was_enabled.append, map(operator.call, [gc.isenabled])),
-        map(operator.call, [gc.disable]),
+        map(was_enabled.append, map(operator.call, [gc.isenabled] * is_needed)),
+        map(operator.call, [gc.disable] * is_needed),
         map(_thresholds.append, map(operator.call, [gc.get_threshold])),
         itertools.starmap(gc.set_threshold, [_NEVER]),
         map(operator.call, itertools.compress([gc.enable], was_enabled)),

@@ -2,13 +2,13 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from leakguard._core import session as sessions
 from leakguard._core.frames import Frames, OwnCode
 from leakguard._cpython.places import USER, Place
-from leakguard._cpython.real import get_ident, off_loop
+from leakguard._cpython.real import FREE_THREADED, get_ident, off_loop
 from leakguard._model import Frame
 from leakguard._report.words import count, plain
 from leakguard._waits import wait
@@ -65,10 +65,13 @@ class WaitReporter:
         self._searches = 0
 
     def write(
-        self, headline: str, test_thread: int | None, crashed: Sequence[EarlierCrash], caller: int | None = None
+        self, headline: str, test_thread: int | None, crashed: Iterable[EarlierCrash], caller: int | None = None
     ) -> WaitReport:
         """What holds a loop comes first, then what the test waits for, with causes ahead of effects."""
         graph = self._graph
+        if FREE_THREADED and (held := self._steps_elsewhere()):
+            held_at = (f"  a step holds a loop at {self._where(place)}" for place in held)
+            return WaitReport("\n".join(map(plain, [headline, *held_at])), self._frames.of(held[0]))
         steps = {thread: step for thread in graph.threads() if (step := graph.step_of(thread)) is not None}
         asking = [thread for thread in graph.threads() if threads.ident_of(thread.subject) == caller]
         asking += [steps[thread] for thread in asking if thread in steps]
@@ -100,6 +103,12 @@ class WaitReporter:
             text += [f"  and {count(len(lines) - _MOST_ROWS, 'more row')}"] if len(lines) > _MOST_ROWS else []
         at = next((line.at for line in (*first, *others) if line.at is not None and line.at._in_project), None)
         return WaitReport("\n".join(map(plain, text)), at)
+
+    def _steps_elsewhere(self) -> list[Place]:
+        """Without the GIL, a task is locked during its step, so to read it would wait for as long as that lasts."""
+        stacks = [[*map(Place.of, frames)] for ident, frames in self._graph.stacks.items() if ident != get_ident()]
+        found = (self._rows.best_of(stack[::-1]) for stack in stacks if any(place.is_async for place in stack))
+        return [place for place in found if place is not None]
 
     def _follow(self, waiter: Waiter) -> list[Any]:
         """Whom it waits for, its task groups' tasks, and the parked tasks that would set its event."""
@@ -161,7 +170,7 @@ class WaitReporter:
             words += f" for {cause}" if row.state == "waits" else f", waiting for {cause}"
         return f"{words} (started at {self._where(row.started_at)})" if row.started_at else words
 
-    def _crash_lines(self, crashed: Sequence[EarlierCrash]) -> list[_ReportLine]:
+    def _crash_lines(self, crashed: Iterable[EarlierCrash]) -> list[_ReportLine]:
         """The latest first."""
         lines: collections.Counter[tuple[str, str]] = collections.Counter()
         for crash in sorted(crashed, key=lambda crash: -crash.serial):

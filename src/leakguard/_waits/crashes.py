@@ -1,5 +1,6 @@
 """Tasks that ended by raising, which may be why something that they were to deliver never came."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from leakguard._core.session import Session
@@ -25,14 +26,14 @@ def crash_of(error: BaseException, serial: int) -> EarlierCrash:
     return EarlierCrash(names.error_text(error), tuple(stack), serial)
 
 
-def crashes(session: Session | None, since: int | None) -> list[EarlierCrash]:
+def crashes(session: Session | None, since: int | None) -> Iterator[EarlierCrash]:
     """Of the tasks that still exist: those whose exception nobody retrieved, and any that began after `since`."""
     known: list[tuple[Any, int]]
     if session is None:
         known = [(task, 0) for task in asyncio_tasks.everywhere()]
     else:
         known = [(origin(), origin.serial) for origin in session.origins.tasks.everything()]
-    return [
+    yield from [
         crash_of(error, serial)
         for task, serial in known
         if task is not None and task.done() and isinstance(error := asyncio_tasks.peek_error(task), Exception)

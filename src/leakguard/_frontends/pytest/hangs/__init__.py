@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import os
 import sys
 from collections.abc import Generator
@@ -248,8 +249,8 @@ class Hangs:
             current = graph or WaitGraph(self._session)
             if type(handled) is KeyboardInterrupt:
                 current.rewind(handled.__traceback__)
-            crashed = crashes(self._session, test.since)
-            crashed += (each for each in [*self._collected] if each.serial > test.since)
+            gone = [each for each in [*self._collected] if each.serial > test.since]
+            crashed = itertools.chain(crashes(self._session, test.since), gone)
             writer = WaitReporter(current, self._watch.own, self._watch.frames)
             return writer.write(f"leakguard: {headline}", test.thread, crashed)
 
