@@ -163,6 +163,37 @@ async def test_a_librarys_cache_is_a_finding_only_without_a_bound(monkeypatch):
     assert [leak.held_by for leak in leaks] == ["library.unbounded"]
 
 
+async def test_a_holder_that_timers_reach_by_changing_paths_is_found(monkeypatch):
+    monkeypatch.setitem(sys.modules, "library", library := types.ModuleType("library"))
+    library.jobs, timers = [], weakref.WeakSet()
+
+    def serve():
+        library.jobs.append(1)
+        for timer in timers:
+            timer.cancel()
+        way = types.SimpleNamespace(**{f"way{next(serial) % 7}": library.jobs})
+        timers.add(asyncio.get_running_loop().call_later(3600, print, way))
+
+    assert [leak.held_by for leak in await found(serve)] == ["library.jobs"]
+    for timer in timers:
+        timer.cancel()
+
+
+async def test_work_in_flight_does_not_hide_a_leak_in_the_same_container():
+    jobs, calls, finish = set(), itertools.count(1), asyncio.Event()
+
+    def serve():
+        for event in (asyncio.Event(), finish):
+            jobs.add(job := asyncio.create_task(event.wait()))
+            job.add_done_callback(jobs.discard)
+        if next(calls) == 205:
+            finish.set()
+
+    assert [leak.held_by for leak in await found(serve)] == ["jobs"]
+    for job in jobs:
+        job.cancel()
+
+
 async def test_the_line_is_found_on_another_thread():
     site, tracers = Site(), (sys.gettrace(), threading.gettrace())
 

@@ -15,13 +15,12 @@ from leakguard._core.session import current
 from leakguard._cpython.names import class_name, is_a
 from leakguard._cpython.places import Place
 from leakguard._holders import hooks
-from leakguard._holders.paths import Trail
 from leakguard._holders.roots import Root
 
 _LOOP_NAME = "asyncio.get_running_loop()"
 _WORKERS = (asyncio.Task, threading.Thread, subprocess.Popen)
 _OTHER_WORKERS = ("multiprocessing.process.BaseProcess", "trio.lowlevel.Task")
-_RESOURCES = (socket.socket, io.FileIO, asyncio.BaseTransport, asyncio.AbstractServer, asyncio.AbstractEventLoop)
+_RESOURCES = (socket.socket, io.FileIO, asyncio.BaseTransport, asyncio.AbstractServer)
 _OTHER_RESOURCES = ("sqlite3.Connection", "uvloop.loop.UVBaseTransport")
 _CALLBACKS = (types.FunctionType, types.MethodType, functools.partial)
 
@@ -67,13 +66,3 @@ def scheduler_roots(loops: Iterable[Any]) -> Iterator[Root]:
     """What keeps a task, timer, thread or process alive when none of the user's objects does."""
     yield from (Root(_LOOP_NAME, loop) for loop in loops)
     yield from (Root(*registry) for registry in hooks.registries())
-
-
-def is_loop(thing: object) -> bool:
-    return hooks.inherits(type(thing), asyncio.AbstractEventLoop)
-
-
-def is_schedulers(trail: Trail) -> bool:
-    """Whether the path leads through an event loop, or through a list of all threads or processes."""
-    line = trail.lineage()
-    return line[0].label in dict(hooks.registries()) or any(is_loop(each.objects[0]) for each in line if each.objects)

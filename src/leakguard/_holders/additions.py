@@ -32,6 +32,7 @@ class Addition:
         self.trail = trail = region.latest.trails[key]
         shorter = scene.modules.shorter_path(trail.holder) if trail.is_items else None
         self.path = shorter or trail.holder.spell()
+        self.is_in_scheduler = shorter is None and region is scene.schedulers
         self.is_in_library = shorter is not None or region is scene.libraries
         self.number = trail.count - (before.count if (before := region.earlier.trails.get(key)) else 0)
         items = list(itertools.islice(_members(trail), _MOST_SEARCHED))

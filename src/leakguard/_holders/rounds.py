@@ -145,8 +145,11 @@ class Rounds:
                 yield from self._run(1)
             sizes, since = self._keep_rising(sizes, since), self.count
         if self.undecided:
-            may_end = any(growth.may_end for growth in self.undecided)
-            yield from self._run(_LAST_ROUNDS, _SLOW_PACE if may_end else _QUICK_PACE)
+            pace = _QUICK_PACE
+            if any(growth.may_end for growth in self.undecided):
+                yield from self._run(_LAST_ROUNDS, pace := _SLOW_PACE)  # what ends now would hide what stays
+                sizes, since = self._measure(), self.count
+            yield from self._run(_LAST_ROUNDS, pace)
             self._keep_rising(sizes, since)
         self.proven = frozenset(growth.key for growth in self.undecided)
 

@@ -64,9 +64,15 @@ class Region:
     """What some roots hold, beyond what the `outer` region does. It keeps its latest two surveys."""
 
     def __init__(
-        self, roots: Callable[[], Iterable[Root]], classes: Callable[[str], bool], outer: "Region | None" = None
+        self,
+        roots: Callable[[], Iterable[Root]],
+        classes: Callable[[str], bool],
+        outer: "Region | None" = None,
+        *,
+        enters_loops: bool = False,
     ) -> None:
         self.roots, self._classes, self._outer = roots, classes, outer
+        self._enters_loops = enters_loops
         self._surveys: list[Survey] = []
 
     @property
@@ -85,7 +91,7 @@ class Region:
         if len(self._surveys) > 1:
             self._surveys.pop(0).close()
         if not (self._surveys and self.latest.is_current(roots)):
-            walk = Walk(beyond=self._outer.latest.walk if self._outer else None)
+            walk = Walk(beyond=self._outer.latest.walk if self._outer else None, enters_loops=self._enters_loops)
             walk.add(roots, self._classes)
             walk.finish()
             self._surveys.append(Survey(walk, roots))
@@ -169,17 +175,22 @@ class Modules:
 
 
 class Scene:
-    """All that one series of rounds watches: the modules, then the `given` roots, then what grows in libraries."""
+    """All that one series of rounds watches: modules, the `given` roots, what grows in libraries, then `schedulers`."""
 
     def __init__(
-        self, modules: Modules, given: Callable[[], Iterable[Root]] = tuple, known: frozenset[str] = frozenset()
+        self,
+        modules: Modules,
+        given: Callable[[], Iterable[Root]] = tuple,
+        schedulers: Callable[[], Iterable[Root]] = tuple,
+        known: frozenset[str] = frozenset(),
     ) -> None:
         """Libraries' containers whose paths are `known` to grow are left out. They get larger with every test."""
         self.modules, self._known = modules, known
         self._suspects: dict[int, Root] = {}
         self.given = Region(given, lambda module: False, modules.region)
         self.libraries = Region(self._suspects.values, lambda module: False, self.given)
-        self.regions = (modules.region, self.given, self.libraries)
+        self.schedulers = Region(schedulers, lambda module: False, self.libraries, enters_loops=True)
+        self.regions = (modules.region, self.given, self.libraries, self.schedulers)
         self.is_whole = True
 
     def measure(self) -> dict[str, int]:
@@ -196,6 +207,6 @@ class Scene:
     def close(self) -> None:
         # What a library's container has gained may be what the next series adds to.
         self.modules.note(self.libraries.trails())
-        self.given.close()
-        self.libraries.close()
+        for region in (self.given, self.libraries, self.schedulers):
+            region.close()
         self._suspects.clear()

@@ -28,7 +28,7 @@ def find_holder(
 ) -> Holder:
     """The shortest named path to most of `things`: from own modules, else from `coroutines`, else from libraries."""
     wanted, own = set(map(id, things)), modules_in(is_own)
-    with Walk(pause, skips=lambda module: False) as walk:
+    with Walk(pause, skips=lambda module: False, enters_loops=True) as walk:
         steps: list[Callable[[], None]] = [
             lambda: walk.add(module_roots(own.__contains__), own.__contains__),
             lambda: walk.add(coroutine_roots(coroutines), own.__contains__),
@@ -54,7 +54,7 @@ def measure(
 ) -> Sizes:
     """The size of every container and chain that own modules and `coroutines` reach."""
     own = modules_in(is_own)
-    with Walk(pause) as walk:
+    with Walk(pause, enters_loops=True) as walk:
         walk.add(module_roots(own.__contains__), own.__contains__)
         walk.add(coroutine_roots(coroutines), own.__contains__)
         walk.finish()

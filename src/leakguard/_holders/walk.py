@@ -1,5 +1,6 @@
 """A breadth-first search from named roots, which files each object under its shortest path."""
 
+import asyncio
 import collections
 import gc
 import itertools
@@ -26,6 +27,7 @@ class Walk:
 
     `pause` is called every few milliseconds, and may raise to end the walk. `skips` is given a module's name, and
     says whether to leave out the instances of its classes. What the walk `beyond` has reached is left out too.
+    An event loop leads to nearly everything, by paths that change with its timers, so it is entered only on request.
     """
 
     def __init__(
@@ -34,10 +36,11 @@ class Walk:
         *,
         skips: Callable[[str], bool] = is_tooling,
         beyond: "Walk | None" = None,
+        enters_loops: bool = False,
     ) -> None:
         self.roots: dict[str, Trail] = {}
         self.is_whole = True  # False once it has left something out for lack of time
-        self._pause, self._skips = pause, skips
+        self._pause, self._skips, self._enters_loops = pause, skips, enters_loops
         self._work = self._paused_at = self._limit = 0
         # A module's attributes are reached by their own names or not at all.
         self._seen: set[int] = (
@@ -138,6 +141,7 @@ class Walk:
     def _reader(self, cls: type) -> hooks.Reader | None:
         if (known := self._readers.get(id(cls))) is None:
             is_left_out = any(self._skips(module) or is_ours(module) for module in hooks.modules_of(cls))
+            is_left_out |= not self._enters_loops and hooks.inherits(cls, asyncio.AbstractEventLoop)
             known = self._readers[id(cls)] = cls, None if is_left_out else hooks.reader_for(cls)
             self._spend(10)
         return known[1]

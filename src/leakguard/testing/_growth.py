@@ -44,7 +44,8 @@ async def check_growth(action: Callable[[], object], *, allow: Iterable[str] = (
     watch = watch_here(frozenset())
     rules = _AnyGrowth(watch, action, values.patterns("allow", allow))
     modules = Modules(rules.is_own, rules.is_own)
-    rounds = Rounds(Scene(modules, lambda: _roots_of(action)), rules, modules.index)
+    scene = Scene(modules, lambda: _roots_of(action), lambda: activity.scheduler_roots([running_loop()]))
+    rounds = Rounds(scene, rules, modules.index)
     with contextlib.closing(modules), contextlib.closing(rounds.schedule()) as schedule:
         for seconds in schedule:
             await _wait(seconds)
@@ -100,7 +101,6 @@ def _roots_of(action: Any) -> Iterator[Root]:
         yield from map(Root._make, action.keywords.items())
     yield Root(class_name(type(bound_to)).rpartition("<locals>.")[2], bound_to)
     yield Root("action", action)
-    yield from activity.scheduler_roots([running_loop()])
 
 
 class _AnyGrowth:

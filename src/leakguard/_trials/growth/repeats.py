@@ -57,7 +57,9 @@ def repeat_whole(rerun: Rerun, spec: Repeat, modules: Modules, index: Callable[[
 
 def repeat_body(rerun: Rerun, spec: Repeat, modules: Modules) -> Result:
     given: dict[str, object] = {}
-    scene = Scene(modules, lambda: _fixture_roots(rerun, given, spec.test_file), spec.named)
+    scene = Scene(
+        modules, lambda: _fixture_roots(rerun, given, spec.test_file), lambda: _scheduler_roots(rerun), spec.named
+    )
     rules = BodyRules(rerun, spec.reported, spec.cleared, spec.leaked_at)
     series = _Series(rerun, Rounds(scene, rules, modules.index, spec.proven), _BODY_NOT_TWICE)
 
@@ -154,16 +156,17 @@ def _modules_of(root: str, test_file: str) -> frozenset[str]:
 
 
 def _fixture_roots(rerun: Rerun, fixtures: Mapping[str, object], test_file: str) -> Iterator[Root]:
-    """The fixtures, and what serves as one: the test's instance, its module's objects, and the open loops."""
+    """The fixtures, and what serves as one: the test's instance, and its module's objects."""
     for name, value in fixtures.items():
         if name == "self" and (read := hooks.reader_for(type(value))) is not None:
             yield from (Root(name + label, each) for label, each in read(value).named)  # a walk skips a `TestCase`
-        elif not name.startswith("_") and not activity.is_loop(value):
+        elif not name.startswith("_"):
             yield Root(name, value)
     for root in module_roots(_modules_of(rerun.watch.own.root, test_file).__contains__):
         if type(root.thing) is not types.FunctionType and not is_a(root.thing, type):
             yield root
+
+
+def _scheduler_roots(rerun: Rerun) -> Iterator[Root]:
     loops = rerun.session.loops
-    yield from activity.scheduler_roots(
-        [running_loop(), *loops.idle(), *(each for each, _ in loops.running_elsewhere())]
-    )
+    return activity.scheduler_roots([running_loop(), *loops.idle(), *(each for each, _ in loops.running_elsewhere())])

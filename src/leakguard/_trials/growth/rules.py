@@ -92,7 +92,7 @@ class BodyRules(WholeRules):
         lines = [place for place in (added_at, started_at) if place is not None]
         if not lines or not all(self._is_product(place.code.co_filename) for place in lines):
             return None  # as where a factory fixture lists what the test has made, to stop it later
-        if addition.is_in_library or not activity.is_schedulers(addition.trail):
+        if not addition.is_in_scheduler:
             return self._growth(addition, added_at or started_at)
         is_reported = self._rerun.watch.frames.of(lines[-1]) in self._leaked_at
         return None if is_reported or not self._serves_fixture(addition) else self._growth(addition, lines[-1])
