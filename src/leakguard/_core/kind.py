@@ -18,7 +18,7 @@ class Details(NamedTuple):
     likely_fix: str | None = None
     more: dict[str, Any] | None = None  # further fields of `Leak`
     includes: Sequence[Origin] = ()  # parts of this leak, which are not reported by themselves: a job's worker
-    crowd: Hashable = None  # if set, equal for things whose details differ only in `name`
+    likeness: Hashable = None  # if set, equal for things whose details differ only in `name`
 
 
 class Kind:

@@ -15,7 +15,7 @@ from leakguard._judge.suspects import Docket, Suspect
 _WHEN = "when a fixture or tearDown cancelled all tasks"
 
 
-class _Listed(NamedTuple):
+class _Swept(NamedTuple):
     suspect: Suspect
     site: str
     fields: dict[str, Any] | None  # as it was then, if sweeps are judged
@@ -24,7 +24,7 @@ class _Listed(NamedTuple):
 class CatchAll:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self.pending: list[_Listed] = []
+        self.pending: list[_Swept] = []
 
     def listed(self, loop: Any, caller: FrameType) -> None:
         """Someone has asked for all of a loop's tasks. Whether that was to cancel them shows only later."""
@@ -40,7 +40,7 @@ class CatchAll:
                 if is_task(thing) and not (_was_cancelled(thing) or thing is current_task(loop) or origin.root):
                     details = kind.describe(origin, thing) if watch.options.judges_sweeps else None
                     fields = details and findings.fields_of(kind.name, origin, details, owner) | {"judged": _WHEN}
-                    self.pending.append(_Listed(suspect, f"{frame.file}:{frame.line}", fields))
+                    self.pending.append(_Swept(suspect, f"{frame.file}:{frame.line}", fields))
 
     def conclude(self) -> None:
         listed, self.pending = self.pending, []

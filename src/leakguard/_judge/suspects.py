@@ -100,7 +100,7 @@ class Docket(NamedTuple):
 
     def _report(self, suspect: Suspect, details: Details, diagnosis: dict[str, Any] | None) -> None:
         kind, origin, _, owner = suspect
-        likeness = details.crowd and (details.crowd, origin.lines, origin.heritage, owner.function, self.when)
+        likeness = details.likeness and (details.likeness, origin.lines, origin.heritage, owner.function, self.when)
         if (fields := owner.watch.described.get(likeness)) is None:
             fields = findings.fields_of(kind.name, origin, details, owner) | {"judged": self.when}
             if likeness:

@@ -7,12 +7,11 @@
                              <-   Result
       runner.report(...)        reproduces it in another process, and records it
 
-Nothing here knows a twist. A twist is the module `leakguard._trials.<kind>`, and fits `Twist`. Its `conduct` runs in
+This knows no twist. A twist is the module `leakguard._trials.<kind>`, a `runner.Twist`. Its `conduct` runs in
 the user's pytest process, once the tests are over. Its other functions run in the trial process, so a spec and a
 `Result` must be picklable, and what the twist keeps between trials lasts only as long as that process.
 """
 
-import importlib
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
@@ -22,7 +21,6 @@ from leakguard._model import Leak
 if TYPE_CHECKING:
     from leakguard._core.ledger import Watch
     from leakguard._core.session import Session
-    from leakguard._trials.runner import TrialRunner
 
 Phase = Literal["shared", "setup", "call", "teardown"]  # "shared" is the setup or teardown of a wider fixture
 Body = Callable[[Callable[[], bool], Mapping[str, object]], None]
@@ -82,20 +80,3 @@ class Rerun(Protocol):
 
     def hurry(self) -> None:
         """The rest of this run does not matter, so shorten its time limits. Any thread may call it."""
-
-
-class Twist(Protocol):
-    KINDS: frozenset[str]  # those that the trial process watches
-
-    def conduct(self, runner: "TrialRunner") -> None:
-        """Choose the trials, run them, and report what they find."""
-
-    def install(self) -> None:
-        """Called once in the trial process, before it imports any of the user's code."""
-
-    def perform(self, rerun: Rerun, spec: Any) -> Result: ...
-
-
-def twist_of(kind: str) -> Twist:
-    twist: Any = importlib.import_module(f"leakguard._trials.{kind}")
-    return twist  # type: ignore[no-any-return]

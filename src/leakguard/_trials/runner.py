@@ -2,14 +2,15 @@
 
 import collections
 import contextlib
+import importlib
 import posixpath
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from leakguard._model import Leak, Record
 from leakguard._patterns import fits
-from leakguard._trials import PassedTest, Result, twist_of
+from leakguard._trials import PassedTest, Rerun, Result
 from leakguard._trials.messages import Request
 from leakguard._trials.process import CannotStart, Launch, TrialProcess
 
@@ -124,3 +125,20 @@ class TrialRunner:
                 self.log.leaks.append(leak._but({**blame, "allowed": allowed, "sequence": len(self.log.leaks)}))
         if new - self.reported:
             self.skip(test, _FLAKY)
+
+
+class Twist(Protocol):
+    KINDS: frozenset[str]  # those that the trial process watches
+
+    def conduct(self, runner: TrialRunner) -> None:
+        """Choose the trials, run them, and report what they find."""
+
+    def install(self) -> None:
+        """Called once in the trial process, before it imports any of the user's code."""
+
+    def perform(self, rerun: Rerun, spec: Any) -> Result: ...
+
+
+def twist_of(kind: str) -> Twist:
+    twist: Any = importlib.import_module(f"leakguard._trials.{kind}")
+    return twist  # type: ignore[no-any-return]

@@ -68,16 +68,16 @@ class Keepers:
         return [each for each in (*found, *self._in_attributes(task, chain, values)) if is_task(each)]
 
     def _in_attributes(self, task: Any, chain: list[Any], values: list[Any]) -> list[Any]:
-        """These count only if its code may cancel something. The search is expensive, so a crowd gets a few tries."""
-        crowd = tuple(map(id, map(names.code_of, chain)))
-        if self._fruitless[crowd] >= _TRIES or self._cancels.get(crowd) is False:
+        """These count only if its code may cancel something. The search is expensive, so alike tasks share a few tries."""
+        codes = tuple(map(id, map(names.code_of, chain)))
+        if self._fruitless[codes] >= _TRIES or self._cancels.get(codes) is False:
             return []
         found = [each for each in _near(values, 3, lambda each: False) if is_task(each) and each is not task]
         if not found:
-            self._fruitless[crowd] += 1
-        elif crowd not in self._cancels:
-            self._cancels[crowd] = CodeReach(_MOST_REACHED, self._pause).add([*chain, *values]).cancels
-        return found if self._cancels.get(crowd) else []
+            self._fruitless[codes] += 1
+        elif codes not in self._cancels:
+            self._cancels[codes] = CodeReach(_MOST_REACHED, self._pause).add([*chain, *values]).cancels
+        return found if self._cancels.get(codes) else []
 
 
 def is_serving(task: Any) -> bool:

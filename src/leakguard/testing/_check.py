@@ -49,13 +49,13 @@ async def check_service(
     for name, steps in _SEQUENCES.items():
         try:
             await check.run(steps)
-        except _Failure as failure:
+        except SequenceFailure as failure:
             raise AssertionError(f"leakguard: sequence '{name}': {failure}") from failure.__cause__
         except LeakError as error:
             raise LeakError(f"leakguard: sequence '{name}' leaked\n{error}", error.leaks) from None
 
 
-class _Failure(Exception):
+class SequenceFailure(Exception):
     pass
 
 
@@ -81,7 +81,7 @@ class _Check:
             if leaks := leaks_in(record := block.record()):
                 raise LeakError(error_text(leaks, record.sources), leaks)
         except Hung as hung:
-            raise _Failure(f"{hung} hangs: it did not return within {self._timeout:g} s") from None
+            raise SequenceFailure(f"{hung} hangs: it did not return within {self._timeout:g} s") from None
         finally:
             block.close()
             await workers.cancel_tasks()
@@ -101,7 +101,7 @@ class _Check:
                 running = {"start": True, "stop": False}[calls[0]] if len(set(calls)) == 1 else None
                 if running:
                     await self._check_running(service, caller, workers)
-        except _Failure:
+        except SequenceFailure:
             with contextlib.suppress(Exception, Hung):  # so that one fault does not litter the caller's run
                 await caller.call("stop()", service.stop)
             raise
@@ -113,18 +113,18 @@ class _Check:
         errors = await caller.together(label, methods, on_threads=not self._uses_tasks)
         for call, error in zip(calls, errors, strict=True):
             if error is not None and not (needless and isinstance(error, self._refusals)):
-                raise _Failure(f"{call}() raised {type(error).__name__}: {error}") from error
+                raise SequenceFailure(f"{call}() raised {type(error).__name__}: {error}") from error
 
     async def _check_running(self, service: object, caller: Caller, workers: Workers) -> None:
         if (exercise := self._exercise) is not None:
             (error,) = await caller.together("exercise()", [lambda: exercise(service)], on_threads=False)
             if error is not None:
-                raise _Failure(f"exercise() raised {type(error).__name__}: {error}") from error
+                raise SequenceFailure(f"exercise() raised {type(error).__name__}: {error}") from error
         found = await workers.settled(self._expected)
         if self._expected is None:
             self._expected, self._uses_tasks = len(found), any(kind == "task" for kind, _ in found)
         elif len(found) != self._expected:
             functions = ", ".join(sorted({function for _, function in found})) or "none"
-            raise _Failure(
+            raise SequenceFailure(
                 f"the number of workers is {len(found)} ({functions}), but one start leaves {self._expected}"
             )

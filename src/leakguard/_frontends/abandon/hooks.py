@@ -51,13 +51,13 @@ def forget_threads() -> None:
         return
     import ctypes
 
-    class State(ctypes.Structure):
+    class ThreadState(ctypes.Structure):
         """How `PyThreadState` begins."""
 
         _fields_ = [(name, ctypes.c_void_p) for name in ("prev", "next", "interp", "eval_breaker")]
         _fields_ += [(name, ctypes.c_int) for name in ("status", "holds_gil", "gil_requested", "whence")]
 
-    ours = State.from_address(ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))())
+    ours = ThreadState.from_address(ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))())
     if ours.whence != _FROM_MAIN:
         return  # the layout has changed
     interval = sys.getswitchinterval()
@@ -66,7 +66,7 @@ def forget_threads() -> None:
     try:
         address = ours.prev  # newer threads come first
         while address:
-            if (state := State.from_address(address)).whence == _FROM_THREADING:
+            if (state := ThreadState.from_address(address)).whence == _FROM_THREADING:
                 state.whence = _FROM_DAEMON
             address = state.prev
     finally:

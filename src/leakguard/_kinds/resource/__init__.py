@@ -95,7 +95,7 @@ class Resources(Living[Origin], Lender):
             includes.append(origin)
         # In `more`, since the call is right also where a library did the opening.
         more = {"likely_fix": (fix := _next_step(thing))}
-        return Details(thing.target, thing.name, more=more, includes=includes, crowd=(thing.target.function, fix))
+        return Details(thing.target, thing.name, more=more, includes=includes, likeness=(thing.target.function, fix))
 
     def _is_part_of_opener(self, resource: Resource) -> bool:
         """Whether a leaked task or thread opened it. That is the bug, and stopping it may well close this."""

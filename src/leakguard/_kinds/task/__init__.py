@@ -212,7 +212,7 @@ class Tasks(Living[Origin], Waker):
         if (like := self._by_likeness.get(likeness)) is None:
             if len(self._by_likeness) > _MOST_KEYS:
                 self._by_likeness.clear()
-            like = self._by_likeness[likeness] = self._describe(origin, thing)._replace(crowd=likeness)
+            like = self._by_likeness[likeness] = self._describe(origin, thing)._replace(likeness=likeness)
         return Details(like.target, thing.get_name(), *like[2:])
 
     def _describe(self, origin: Origin, thing: Any) -> Details:

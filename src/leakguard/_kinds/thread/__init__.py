@@ -23,7 +23,7 @@ def kinds(session: Session) -> list[Kind]:
     return [kind.jobs, kind]  # jobs first, since each is reported in place of its worker
 
 
-class Started(Pooled):
+class StartedThread(Pooled):
     """A thread's origin."""
 
     named: names.Target  # taken at the start, since a thread deletes its target as it ends
@@ -48,16 +48,18 @@ def _describe(thread: object, target: names.Target) -> Details | None:
     return Details(target, hooks.name_of(thread), stack, waiting_on, fix, {"daemon": hooks.is_daemon(thread)})
 
 
-class Threads(Living[Started], Waker):
+class Threads(Living[StartedThread], Waker):
     name = "thread"
 
     def __init__(self, session: Session) -> None:
         super().__init__()
         self.session = session
         self.jobs = _ThreadJobs(session, self)
-        self._cache_workers: dict[int, Started] = {}  # by their first serial
+        self._cache_workers: dict[int, StartedThread] = {}  # by their first serial
         self._exit_hooks = ExitHooks()
-        self._spared: dict[object, Started] = {}  # by the line that started it: a thread that an exit hook will stop
+        self._spared: dict[
+            object, StartedThread
+        ] = {}  # by the line that started it: a thread that an exit hook will stop
         self._untimed: dict[int, Callable[[], bool]] = {}  # by ident, for waits with no timeout: the last proof
         self._foreign: set[int] = set()  # threads that `threading` did not start and that predate us, such as xdist's
         self._older: dict[int, Origin] = {}  # the other threads that predate us, by id
@@ -72,7 +74,7 @@ class Threads(Living[Started], Waker):
     def _starting(self, thread: object) -> None:
         if hooks.ident_of(thread) is not None:
             return  # a second start, which is about to raise
-        origin = self.session.origins.trace(Started, thread)
+        origin = self.session.origins.trace(StartedThread, thread)
         origin.named = hooks.target_of(thread)._replace(bound_to=None)
         if (function := origin.named.function) == POOL_WORKER:
             self.jobs.enlist(origin)
@@ -109,15 +111,15 @@ class Threads(Living[Started], Waker):
                 self.table.add(id(thread), self._made_up(thread, (nobody,)))
                 self.session.patches.blind("threads, since one began without passing threading.Thread.start")
 
-    def _made_up(self, thread: object, owners: Owners) -> Started:
+    def _made_up(self, thread: object, owners: Owners) -> StartedThread:
         target = hooks.target_of(thread)._replace(bound_to=None)
         is_helper = target.function in hooks.HELPERS or hooks.is_foreign(thread) or thread is hooks.MAIN
         is_default = target.function == POOL_WORKER and pools.is_default_worker(hooks.name_of(thread))
-        origin = Started.without_site(thread, None if is_helper or is_default else owners)
+        origin = StartedThread.without_site(thread, None if is_helper or is_default else owners)
         origin.named = target
         return origin
 
-    def since(self, serial: int) -> list[Started]:
+    def since(self, serial: int) -> list[StartedThread]:
         """One thread from each line is spared if an exit hook will stop it. More would pile up until then."""
         origins = [each for each in super().since(serial) if each.owners and hooks.is_running(each())]
         if origins and (reach := self._exit_hooks.reach()):
@@ -133,28 +135,28 @@ class Threads(Living[Started], Waker):
         origin = None if job is None else self.jobs.table.of(job)
         return (hooks.target_of(thread) if origin is None else self.jobs.target(origin, job)).function
 
-    def existing(self) -> Iterator[tuple[Any, Started]]:
+    def existing(self) -> Iterator[tuple[Any, StartedThread]]:
         for thread in hooks.everywhere():
             origin = self.table.of(thread) or self._made_up(thread, ())
             if (job := self.jobs.job_of(thread)) is not None:  # it goes by its job's name and origin
                 noted = self.jobs.table.of(job) or Pooled.without_site(job, ())
-                origin = Started.without_site(thread, noted.blamed)
+                origin = StartedThread.without_site(thread, noted.blamed)
                 origin.lines, origin.heritage = noted.lines, noted.heritage
                 origin.named = self.jobs.target(noted, job)
             elif origin.named.function in CACHE_WORKERS and origin.owners is None:
                 origin = self._made_up(thread, ())
             yield thread, origin
 
-    def is_live(self, origin: Started, thing: Any) -> bool:
+    def is_live(self, origin: StartedThread, thing: Any) -> bool:
         if not hooks.is_running(thing) or (origin.pool is not None and origin.pool.is_default):
             return False
         function = origin.named.function
         return function not in CACHE_WORKERS or hooks.is_busy_cache_worker(thing, function)
 
-    def target(self, origin: Started, thing: Any) -> names.Target:
+    def target(self, origin: StartedThread, thing: Any) -> names.Target:
         return origin.named
 
-    def describe(self, origin: Started, thing: Any) -> Details | None:
+    def describe(self, origin: StartedThread, thing: Any) -> Details | None:
         if origin.named.function != POOL_WORKER:
             now = hooks.target_of(thing)  # which also has the object that it is bound to
             return _describe(thing, origin.named._replace(bound_to=now.bound_to if now[0] == origin.named[0] else None))
@@ -163,7 +165,7 @@ class Threads(Living[Started], Waker):
         details = _describe(thing, names.Target(POOL_WORKER, True))
         return details and details._replace(likely_fix="concurrent.futures.ThreadPoolExecutor.shutdown")
 
-    def ending(self, origin: Started, thing: Any, *, claim: bool) -> str:
+    def ending(self, origin: StartedThread, thing: Any, *, claim: bool) -> str:
         return origin.error
 
     def holding_exit(self, since: int) -> list[Any]:

@@ -15,7 +15,7 @@ from leakguard._trials import PassedTest, Rerun, Result
 from leakguard._trials.cancellation import tracing
 from leakguard._trials.cancellation.awaits import Await
 from leakguard._trials.cancellation.leftovers import key_of
-from leakguard._trials.cancellation.probes import Plan, Rehearsal, Survey, Target
+from leakguard._trials.cancellation.probes import Plan, Rehearsal, SurveyProbe, TrialPoint
 from leakguard._trials.cancellation.trial import Cancel, Moment, Trial
 from leakguard._trials.runner import FAILED, TrialRunner
 
@@ -34,7 +34,7 @@ class _Surveying(NamedTuple):
 
 class _Rehearsing(NamedTuple):
     is_repeated: bool
-    targets: list[Target]
+    targets: list[TrialPoint]
     fails: bool = False
 
 
@@ -52,7 +52,7 @@ def conduct(runner: TrialRunner) -> None:
             runner.skip(test, "the trial to replay was not found; has the code changed?")
 
 
-def _survey(runner: TrialRunner, is_repeated: bool) -> list[tuple[PassedTest, list[Target]]]:
+def _survey(runner: TrialRunner, is_repeated: bool) -> list[tuple[PassedTest, list[TrialPoint]]]:
     """Each test that is the first to reach some awaits, with those."""
     agenda = []
     covered: set[Await] = set()
@@ -120,7 +120,7 @@ def perform(rerun: Rerun, spec: _Surveying | _Rehearsing | Cancel) -> Result:
     if isinstance(spec, Cancel):
         return _cancel(rerun, spec)
     if isinstance(spec, _Surveying):
-        with tracing.listening(survey := Survey(rerun, spec.is_repeated)):
+        with tracing.listening(survey := SurveyProbe(rerun, spec.is_repeated)):
             passed = rerun.run()
         return Result(notes=list(survey.targets.values())) if passed else Result(untried=FAILED, spoiled=True)
     with tracing.listening(rehearsal := Rehearsal(rerun, spec.is_repeated, spec.targets, fails=spec.fails)):

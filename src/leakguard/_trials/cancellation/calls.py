@@ -13,9 +13,9 @@ from leakguard._kinds._executors import Jobs
 from leakguard._trials import Rerun
 from leakguard._trials.cancellation import hooks, takings
 from leakguard._trials.cancellation.reach import Reach
-from leakguard._trials.cancellation.state import Reading, Slot, State, changes
+from leakguard._trials.cancellation.state import ReachedState, Reading, Slot, changes
 from leakguard._trials.cancellation.takings import Borrowed, Started, StateTaking, Taking
-from leakguard._trials.cancellation.tracing import Listener
+from leakguard._trials.cancellation.tracing import TraceListener
 
 _MOST_READINGS = 500  # for one call. After that, only its end is read.
 
@@ -26,7 +26,7 @@ def function_of(frame: FrameType) -> Function:
     return frame.f_code.co_filename, frame.f_code.co_firstlineno
 
 
-class Call:
+class TracedCall:
     """State is read as each of its steps begins and ends, so what other tasks do meanwhile is not counted."""
 
     def __init__(self, rerun: Rerun, frame: FrameType, labels: frozenset[str] | None) -> None:
@@ -41,7 +41,7 @@ class Call:
         self.has_run: set[CodeType] = {frame.f_code}  # with the functions that it has called, while lines are traced
         self._rerun, self._session = rerun, rerun.session
         self._line = self._own_line = Place.of(frame)  # the first may be a callee's
-        self._state = State(self.reach.namespaces, labels)
+        self._state = ReachedState(self.reach.namespaces, labels)
         self._reading: Reading | None = None  # set while it runs
         self._changes: dict[Slot, float] = {}
         self._readings = 0
@@ -139,19 +139,19 @@ class Call:
         return bool(origin.lines) and self._rerun.is_product(origin.lines[0].code.co_filename)
 
 
-class CallTracker(Listener):
-    """Keeps a `Call` for each call of some functions."""
+class CallTracker(TraceListener):
+    """Keeps a `TracedCall` for each call of some functions."""
 
     def __init__(self, rerun: Rerun, functions: frozenset[Function], labels: frozenset[str] | None = None) -> None:
         """With `labels`, it reads only that state, and finds the line that changes it."""
         super().__init__(rerun)
         self.functions = functions
-        self.calls: dict[FrameType, Call] = {}
+        self.calls: dict[FrameType, TracedCall] = {}
         self._labels = labels
         self._thread = 0  # the last to be heard from
-        self._waiting: dict[object, list[Call]] = {}  # by task
+        self._waiting: dict[object, list[TracedCall]] = {}  # by task
 
-    def _running(self) -> list[Call]:
+    def _running(self) -> list[TracedCall]:
         return [call for call in list(self.calls.values()) if call.thread == get_ident()]
 
     def _note_thread(self) -> None:
@@ -168,7 +168,7 @@ class CallTracker(Listener):
         for call in self._waiting.pop(hooks.running_task(), ()) if self._waiting else ():
             call.resume()
         if frame not in self.calls and function_of(frame) in self.functions and hooks.running_task() is not None:
-            self.calls[frame] = Call(self.rerun, frame, self._labels)
+            self.calls[frame] = TracedCall(self.rerun, frame, self._labels)
         if (own := self.calls.get(frame)) is not None:
             own.resume()
         return is_product or bool(self.calls)

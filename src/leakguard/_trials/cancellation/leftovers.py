@@ -10,7 +10,7 @@ from leakguard._cpython.places import Place
 from leakguard._model import Frame, Leak
 from leakguard._trials.cancellation import reach
 from leakguard._trials.cancellation.awaits import Await
-from leakguard._trials.cancellation.calls import Call, function_of
+from leakguard._trials.cancellation.calls import TracedCall, function_of
 from leakguard._trials.cancellation.probes import Duties
 from leakguard._trials.cancellation.takings import Duty, Started, StateTaking, Taking
 
@@ -29,7 +29,7 @@ def key_of(leak: Leak) -> Hashable:
 class Unwinding:
     """What one call has done since the cancellation."""
 
-    call: Call
+    call: TracedCall
     place: Await
     cancelled_at: Place | None = None  # set once CancelledError has reached it
     error: BaseException | None = None  # the latest that has reached it
@@ -103,7 +103,7 @@ def find(unwindings: Sequence[Unwinding], duties: Duties) -> Iterator[Leftover]:
                 yield Leftover(taking, duty, cancelled_at, unwinding.was_cancelled_in_cleanup)
 
 
-def _duty_for_started(started: Started, duty: Duty, call: Call, has_cleaned_up: bool) -> Duty | None:
+def _duty_for_started(started: Started, duty: Duty, call: TracedCall, has_cleaned_up: bool) -> Duty | None:
     """What an object keeps is for its later `close`. What cleanup may have asked to stop gets time to end."""
     if started.is_shielded:
         return None

@@ -9,7 +9,7 @@ from leakguard._cpython.real import Real, RLock
 from leakguard._trials import Rerun
 from leakguard._trials.cancellation import awaits, hooks, reach, waits
 from leakguard._trials.cancellation.awaits import Await
-from leakguard._trials.cancellation.calls import Call, CallTracker, Function, function_of
+from leakguard._trials.cancellation.calls import CallTracker, Function, TracedCall, function_of
 from leakguard._trials.cancellation.takings import Borrowed, Duty, Started, StateTaking, Taking
 from leakguard._trials.cancellation.waits import Wait
 
@@ -20,7 +20,7 @@ _PHASES = ("setup", "call")  # to cancel a wider fixture or a teardown would ski
 Duties = Mapping[tuple[Function, tuple[object, ...]], Duty]  # by the function and the taking's name
 
 
-class Target(NamedTuple):
+class TrialPoint(NamedTuple):
     """The first wait at one await that a timeout could cancel."""
 
     place: Await
@@ -31,7 +31,7 @@ class Target(NamedTuple):
 class Plan(NamedTuple):
     """What happens to a target's calls if nobody cancels them."""
 
-    target: Target
+    target: TrialPoint
     duties: Duties
     arrives: bool  # the await gets a result
     seconds: float  # until the calls have ended
@@ -96,31 +96,31 @@ class Probe(CallTracker):
         self.places.pop(frame, None)
         self._passed.pop(frame, None)
 
-    def calls_of(self, wait: Wait) -> list[Call]:
+    def calls_of(self, wait: Wait) -> list[TracedCall]:
         return [call for frame in wait.frames if (call := self.calls.get(frame)) is not None]
 
-    def follow_only(self, calls: Iterable[Call]) -> None:
+    def follow_only(self, calls: Iterable[TracedCall]) -> None:
         """Other calls no longer matter, and reading their state takes time."""
         self.functions, self.calls = frozenset(), {call.frame: call for call in calls if not call.is_over}
 
 
-class Survey(Probe):
+class SurveyProbe(Probe):
     def __init__(self, rerun: Rerun, is_repeated: bool) -> None:
         super().__init__(rerun, is_repeated, frozenset())
-        self.targets: dict[Await, Target] = {}
+        self.targets: dict[Await, TrialPoint] = {}
 
     def wants(self, place: Await) -> bool:
         return place not in self.targets
 
     def reached(self, place: Await, wait: Wait, awaited: Any) -> None:
         covers = frozenset([place, *(self.places.get(frame, place) for frame in wait.own)])
-        self.targets[place] = Target(place, covers, frozenset(map(function_of, wait.frames)))
+        self.targets[place] = TrialPoint(place, covers, frozenset(map(function_of, wait.frames)))
 
 
 class _Mark:
     """A target that a rehearsal has reached."""
 
-    def __init__(self, target: Target, calls: list[Call], awaited: Any) -> None:
+    def __init__(self, target: TrialPoint, calls: list[TracedCall], awaited: Any) -> None:
         self.target, self.calls, self.awaited = target, calls, awaited
         self.held = {id(taking): taking for call in calls for taking in call.held.values()}
         self.began = self.ended = Real.clock()
@@ -133,7 +133,7 @@ class _Mark:
 class Rehearsal(Probe):
     """Lets the calls run on, and notes what they give back. With `fails`, the await raises an ordinary exception."""
 
-    def __init__(self, rerun: Rerun, is_repeated: bool, targets: Iterable[Target], *, fails: bool) -> None:
+    def __init__(self, rerun: Rerun, is_repeated: bool, targets: Iterable[TrialPoint], *, fails: bool) -> None:
         self._unreached = {target.place: target for target in targets}
         super().__init__(rerun, is_repeated, self._needed())
         self._fails = fails
@@ -182,7 +182,7 @@ class Rehearsal(Probe):
         elif returned and not self._fails:
             self._note_result(call, value)
 
-    def _note_result(self, call: Call, value: object) -> None:
+    def _note_result(self, call: TracedCall, value: object) -> None:
         """The caller has the call's arguments already, so what only they lead to is not handed over."""
         handed = reach.held_by([value], _RESULT_DEPTH, not_through=call.reach.roots)
         is_handle = not any(value is root for root in call.reach.roots) and reach.is_users(type(value))

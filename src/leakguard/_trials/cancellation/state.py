@@ -41,7 +41,7 @@ class _Copy(NamedTuple):
 Reading = dict[tuple[int, str, Sort], Any]  # it keeps the containers' elements alive, so it is kept for one step only
 
 
-class State:
+class ReachedState:
     def __init__(self, namespaces: list[Namespace], labels: frozenset[str] | None) -> None:
         """With `labels`, it reads only the objects that may have those."""
         self._namespaces = {

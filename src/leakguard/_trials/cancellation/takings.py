@@ -10,7 +10,7 @@ from leakguard._cpython import names
 from leakguard._cpython.places import Place
 from leakguard._kinds.lock import Locks
 from leakguard._trials.cancellation import hooks
-from leakguard._trials.cancellation.state import Slot, State
+from leakguard._trials.cancellation.state import ReachedState, Slot
 
 
 class Duty(enum.Enum):
@@ -44,7 +44,7 @@ class Taking:
 
 
 class StateTaking(Taking):
-    def __init__(self, state: State, slot: Slot, before: float, after: float, place: Place) -> None:
+    def __init__(self, state: ReachedState, slot: Slot, before: float, after: float, place: Place) -> None:
         self.identity, self.place = slot, place
         self.label, self.attribute = state.label(slot), slot.attribute
         self.is_added_entry = slot.sort == "entry" and after > before

@@ -20,7 +20,7 @@ ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _RETURNS = {dis.opmap[name] for name in ("RETURN_VALUE", "RETURN_CONST") if name in dis.opmap}
 
 
-class Listener:
+class TraceListener:
     """Hears of frames as they run. Any thread may call it."""
 
     wants_lines = False  # of plain functions too, in product code
@@ -48,7 +48,7 @@ class Listener:
         """It has returned `value`, or has raised."""
 
 
-_listener: Listener | None = None
+_listener: TraceListener | None = None
 
 
 def install() -> None:
@@ -59,7 +59,7 @@ def install() -> None:
 
 
 @contextlib.contextmanager
-def listening(listener: Listener) -> Iterator[None]:
+def listening(listener: TraceListener) -> Iterator[None]:
     global _listener
     _listener = listener
     sys.settrace(_on_call)
@@ -108,7 +108,7 @@ def _on_event(frame: FrameType, event: str, argument: Any) -> Any:
     return _on_event
 
 
-def _on_return(listener: Listener, frame: FrameType, value: object) -> None:
+def _on_return(listener: TraceListener, frame: FrameType, value: object) -> None:
     """Python sends one event for a return, a yield, a suspension and an exception that ends the frame."""
     code = frame.f_code
     if code.co_flags & ASYNC:
@@ -125,7 +125,7 @@ def _on_return(listener: Listener, frame: FrameType, value: object) -> None:
         listener.line(caller)
 
 
-def _fail(listener: Listener, error: Exception) -> None:
+def _fail(listener: TraceListener, error: Exception) -> None:
     """An exception from a trace function would surface in the traced code."""
     if not isinstance(error, RecursionError):  # the test's own recursion has left no room for ours
         listener.rerun.session.patches.fault(error)

@@ -18,9 +18,10 @@ from leakguard._frontends.pytest.trials import hooks
 from leakguard._frontends.pytest.trials.rerun import PytestRerun
 from leakguard._judge import records
 from leakguard._model import BASIC_KINDS
-from leakguard._trials import Result, Twist, twist_of, worker
+from leakguard._trials import Result, worker
 from leakguard._trials.hooks import exit_now
 from leakguard._trials.messages import Done, Request
+from leakguard._trials.runner import Twist, twist_of
 
 # Options that would write over the run's files, wait for a person, or select other tests than the run's.
 _OFF: dict[str, object] = {
