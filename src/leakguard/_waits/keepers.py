@@ -68,7 +68,7 @@ class Keepers:
         return [each for each in (*found, *self._in_attributes(task, chain, values)) if is_task(each)]
 
     def _in_attributes(self, task: Any, chain: list[Any], values: list[Any]) -> list[Any]:
-        """These count only if its code may cancel something. The search is expensive, so alike tasks share a few tries."""
+        """These count only if its code may cancel something. It is expensive, so alike tasks share a few tries."""
         codes = tuple(map(id, map(names.code_of, chain)))
         if self._fruitless[codes] >= _TRIES or self._cancels.get(codes) is False:
             return []
