@@ -48,7 +48,7 @@ class Notes(NamedTuple):
 
 def repeat_whole(rerun: Rerun, spec: Repeat, modules: Modules, index: Callable[[], None]) -> Result:
     scene = Scene(modules, known=spec.named)
-    series = _Series(
+    series = _Repetition(
         rerun, Rounds(scene, WholeRules(rerun, spec.reported, spec.cleared), index, spec.proven), _NOT_TWICE
     )
     series.play(rerun.run)
@@ -61,7 +61,7 @@ def repeat_body(rerun: Rerun, spec: Repeat, modules: Modules) -> Result:
         modules, lambda: _fixture_roots(rerun, given, spec.test_file), lambda: _scheduler_roots(rerun), spec.named
     )
     rules = BodyRules(rerun, spec.reported, spec.cleared, spec.leaked_at)
-    series = _Series(rerun, Rounds(scene, rules, modules.index, spec.proven), _BODY_NOT_TWICE)
+    series = _Repetition(rerun, Rounds(scene, rules, modules.index, spec.proven), _BODY_NOT_TWICE)
 
     def body(call: Callable[[], bool], fixtures: Mapping[str, object]) -> None:
         given.update(fixtures)
@@ -78,7 +78,7 @@ def repeat_body(rerun: Rerun, spec: Repeat, modules: Modules) -> Result:
     return series.result()
 
 
-class _Series:
+class _Repetition:
     """The rounds of one trial. They stop at the first that fails."""
 
     def __init__(self, rerun: Rerun, rounds: Rounds, if_not_twice: str) -> None:
@@ -130,7 +130,7 @@ class _Series:
 
 
 @contextlib.contextmanager
-def _repeating_method(item: Any, case: unittest.TestCase, series: _Series) -> Iterator[None]:
+def _repeating_method(item: Any, case: unittest.TestCase, series: _Repetition) -> Iterator[None]:
     """unittest runs `setUp` in the same call as the test, so the rounds must take the method's place."""
     method = item.obj
 
