@@ -656,8 +656,15 @@ def test_a_test_may_call_synchronous_code_that_waits_for_a_thread(project):
     project.tests("""
         import app
 
+        def exchange():
+            app.receive()
+            threading.Event().wait(0.3)
+
         async def test_calls_it_itself():
             app.receive()
+
+        async def test_through_a_helper():
+            exchange()
 
         async def test_through_a_handler():
             await app.handle()

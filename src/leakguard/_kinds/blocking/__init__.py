@@ -85,7 +85,8 @@ class Blocking(Kind):
             for hold in measure(step, scope.part_of):
                 if hold.proved < owner.watch.options.blocking:
                     continue
-                if not (hold.is_wait and (scope.has_private_loop(task) or scope.is_tests_own_wait(hold.stack, task))):
+                is_deliberate = hold.is_for_a_thread and scope.is_tests_own_call(hold.stack, task)
+                if not (is_deliberate or (hold.is_wait and scope.has_private_loop(task))):
                     self._report(owner, hold, _details(hold, step.callback, started, scope), started)
 
     def _report(self, owner: Owner, hold: Hold, details: Details, started: Origin | None) -> None:

@@ -24,6 +24,7 @@ class Hold(NamedTuple):
     seconds: float  # by the clock, less the wait for a core
     stack: Stack
     is_wait: bool  # it mostly slept
+    is_for_a_thread: bool  # it mostly slept in one of the waits of `threading`
     on_one_line: bool  # a wait or a single call, where work moves from line to line
 
 
@@ -48,7 +49,9 @@ class _Account:
                 slept = self.stacks[stack] = length
         proved, is_wait = self.ran + slept, slept > self.ran
         seconds = max(self.elapsed - queued, proved)
-        return Hold(proved, seconds, _heaviest(self.stacks), is_wait, is_wait or len(self.stacks) == 1)
+        in_threading = sum(weight for stack, weight in self.stacks.items() if stack[-1][2] == "threading")
+        is_for_a_thread = is_wait and in_threading > _MOST * sum(self.stacks.values())
+        return Hold(proved, seconds, _heaviest(self.stacks), is_wait, is_for_a_thread, is_wait or len(self.stacks) == 1)
 
 
 def measure(step: LongStep, part_of: Callable[[Sample], Hashable]) -> list[Hold]:

@@ -76,10 +76,10 @@ class StepScope:
     def _is_own(self, place: Place) -> bool:
         return place.role == USER and self._own.holds(place.code.co_filename)
 
-    def is_tests_own_wait(self, stack: Stack, task: Any) -> bool:
-        """Whether a test, alone on its loop, has itself called something synchronous that waits for another thread."""
+    def is_tests_own_call(self, stack: Stack, task: Any) -> bool:
+        """Whether a test, alone on its loop, has itself called the synchronous code, and no product coroutine has."""
         places = [Place(*position) for position in stack]
-        if not self._owner.watch.whole_run or self._after_body(places) is None or places[-1].module != "threading":
+        if not self._owner.watch.whole_run or self._after_body(places) is None:
             return False
         is_products = any(place.is_async and self._own.is_product(place.code.co_filename) for place in places)
         return not is_products and task is not None and all_tasks(task.get_loop()) <= {task}
