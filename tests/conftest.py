@@ -17,6 +17,10 @@ import pytest
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("seeded")
 
+# A background job, as in CI, starts with SIGINT ignored, and the processes that our tests interrupt would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
 HUNG_AFTER = 90
 PRELUDE = """\
 import asyncio, concurrent.futures, gc, multiprocessing, os, subprocess, sys, threading, time

@@ -19,8 +19,6 @@ INTERRUPTS_THE_GRACE = """
 
 @pytest.mark.parametrize("moment", ["in a test", "in the grace"])
 def test_ctrl_c(project, moment):
-    # A background job, as in CI, starts with SIGINT ignored.
-    project.write("conftest.py", "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)")
     project.tests(f"""
         async def test_leaks():
             Pump().start(), Spooler().start(daemon=False)
