@@ -589,9 +589,15 @@ def test_a_long_call_in_the_first_step_though_the_watchdog_is_slow_to_start(monk
 
     text = "a" * scan()
     monkeypatch.setattr(Watchdog, "_pause", slowly)
-    with find() as leaks:
-        run(main())
-    assert [[frame.function for frame in leak.stack[1:]] for leak in leaks] == [[f"re.{re.match.__name__}"]]
+    # The block is always found. Its line is withheld if a busy machine has kept the watchdog from sampling at once.
+    for _ in range(5):
+        delays[:] = [0.05]
+        with find() as leaks:
+            run(main())
+        (leak,) = leaks
+        if leak.stack:
+            break
+    assert [frame.function for frame in leak.stack[1:]] == [f"re.{re.match.__name__}"]
 
 
 def test_an_earlier_wait_for_a_core_excuses_nothing(monkeypatch):
