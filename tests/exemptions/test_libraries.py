@@ -16,7 +16,7 @@ from leakguard._report import terminal
 TODAY = datetime.date(2027, 1, 1)
 MONITOR = Leak(kind="thread", function="tqdm._monitor.TMonitor.run")
 MOST = 4
-# A thread whose stop is registered with atexit is no leak in the first place, so it would never reach the list.
+# A thread whose stop is registered with atexit is excused already, so it would never reach the list.
 NO_ATEXIT = "import atexit; atexit.register = lambda function, *arguments, **options: function\n"
 
 # By library: an ordinary setup that sends nothing, and a word from each thread that it must leave.

@@ -31,7 +31,8 @@ def test_an_exit_hook_excuses_one_thread_from_each_line(project):
             atexit.register(stop.set)
             atexit.unregister(stop.set)
     """)
-    assert project.run().blamed == [("test_second", "Spooler.spool"), ("test_unregistered", "idle")]
+    exempt = {leak["test"].rpartition("::")[2]: leak["exempt"] for leak in project.run().leaks}
+    assert exempt == {"test_first": True, "test_second": False, "test_by_event": True, "test_unregistered": False}
 
 
 @pytest.mark.parametrize(

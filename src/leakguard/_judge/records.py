@@ -69,7 +69,7 @@ def leaks_of(findings: Iterable[Finding], worker: str | None = None) -> list[Lea
 
 
 def _leak_of(owner: Owner, fields: dict[str, Any], worker: str | None) -> Leak:
-    allowed = any(fits(pattern, fields["function"]) for pattern in owner.allow)
+    allowed = fields.get("allowed") or any(fits(pattern, fields["function"]) for pattern in owner.allow)
     of_the_run = {"worker": worker, "after_failure": owner.lead.failed, "allowed": allowed}
     return _BLANK._but(fields | owner_fields(owner) | of_the_run)
 

@@ -120,15 +120,14 @@ class Threads(Living[StartedThread], Waker):
         return origin
 
     def since(self, serial: int) -> list[StartedThread]:
-        """One thread from each line is spared if an exit hook will stop it. More would pile up until then."""
+        """One thread from each line is excused if an exit hook will stop it. More would pile up until then."""
         origins = [each for each in super().since(serial) if each.owners and hooks.is_running(each())]
         if origins and (reach := self._exit_hooks.reach()):
             for origin in origins:
                 spared = self._spared.get(line := origin.lines and (origin.lines[0].code, origin.lines[0].offset))
                 if (spared is None or not hooks.is_running(spared())) and ExitHooks.would_stop(origin(), reach):
                     self._spared[line] = origin
-        spared_ones = set(map(id, self._spared.values()))
-        return [origin for origin in origins if id(origin) not in spared_ones]
+        return origins
 
     def function_of(self, thread: object) -> str:
         job = self.jobs.job_of(thread)
@@ -159,7 +158,11 @@ class Threads(Living[StartedThread], Waker):
     def describe(self, origin: StartedThread, thing: Any) -> Details | None:
         if origin.named.function != POOL_WORKER:
             now = hooks.target_of(thing)  # which also has the object that it is bound to
-            return _describe(thing, origin.named._replace(bound_to=now.bound_to if now[0] == origin.named[0] else None))
+            owner = now.bound_to if now.function == origin.named.function else None
+            details = _describe(thing, origin.named._replace(bound_to=owner))
+            if details is not None and any(each is origin for each in [*self._spared.values()]):
+                return details._replace(more={**(details.more or {}), "allowed": True})
+            return details
         if self.jobs.job_of(thing) is not None:
             return None  # it is judged when that job is
         details = _describe(thing, names.Target(POOL_WORKER, True))
