@@ -2,10 +2,9 @@
 
 import _asyncio
 import asyncio
-import functools
 from collections.abc import Callable
 
-from leakguard._cpython.patches import Function, Patches
+from leakguard._cpython.patches import Function, Patches, stand_in
 from leakguard._cpython.tasks import _Unlocked
 
 
@@ -28,7 +27,6 @@ def wrap_futures(patches: Patches, name: str, make: Callable[[Function], Functio
 
 
 def _wrap(patches: Patches, cls: type, name: str, make: Callable[[Function], Function]) -> None:
-    original = getattr(cls, name)
-    wrapper = functools.update_wrapper(make(original), original)
+    wrapper = stand_in(cls, name, make)
     wrapper.__module__ = cls.__module__  # a compiled method has none to copy, and pickle needs it
     patches.put(_Unlocked(cls), name, wrapper)

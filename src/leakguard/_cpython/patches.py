@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import importlib.util
+import inspect
 import pkgutil
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
-from types import BuiltinFunctionType, ModuleType, TracebackType
+from types import BuiltinFunctionType, FunctionType, ModuleType, TracebackType
 from typing import Any
 
 _ABSENT = object()
@@ -32,22 +33,20 @@ class Patches:
 
     def wrap(self, owner: object, name: str, make: Callable[[Function], Function]) -> None:
         """Replace a function by `make(original)`, which must pass straight through once we are inactive."""
-        original = getattr(owner, name)
-        patched = functools.update_wrapper(make(original), original)
-        self.put(owner, name, _BuiltIn(patched) if type(original) is BuiltinFunctionType else patched)
+        self.put(owner, name, stand_in(owner, name, make))
 
     def before(self, owner: object, name: str, hook: Function) -> None:
         """Call `hook` with the first argument of each call, before the call."""
 
         def make(original: Function) -> Function:
-            def patched(subject: object, /, *args: object, **kwargs: object) -> object:
+            def patched(*args: object, **kwargs: object) -> object:
                 __tracebackhide__ = True
-                if self.active:
+                if self.active and args:
                     try:
-                        hook(subject)
+                        hook(args[0])
                     except Exception as error:
                         self.fault(error)
-                return original(subject, *args, **kwargs)
+                return original(*args, **kwargs)
 
             return patched
 
@@ -131,6 +130,41 @@ class Patches:
             return False
         self.fault(error)
         return True
+
+
+def stand_in(owner: object, name: str, make: Callable[[Function], Function]) -> Any:
+    """`make(original)`, to be stored in the original's place. It binds as that does.
+
+    A library may change a private function in any release. If the user's calls would then fail, this raises TypeError.
+    """
+    original = getattr(owner, name)
+    stored = inspect.getattr_static(owner, name) if isinstance(owner, type) else original
+    if type(stored) in (staticmethod, classmethod):
+        original = stored.__func__
+    patched = make(original)
+    if not _takes_the_calls_of(original, patched):
+        raise TypeError(f"{getattr(owner, '__name__', '')}.{name} has changed")
+    functools.update_wrapper(patched, original)
+    if type(stored) in (staticmethod, classmethod):
+        return type(stored)(patched)
+    return _BuiltIn(patched) if type(original) is BuiltinFunctionType else patched
+
+
+def _takes_the_calls_of(original: Function, patched: Function) -> bool:
+    if type(original) is not FunctionType:  # compiled, or a test's mock
+        return callable(original)
+    if patched.__code__.co_flags & inspect.CO_VARKEYWORDS:  # it passes on whatever it is given
+        return True
+    theirs = inspect.signature(original).parameters.values()
+    positional = [each for each in theirs if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    keywords = {each.name: None for each in theirs if each.kind is each.KEYWORD_ONLY}
+    ours = inspect.signature(patched)
+    bind = ours.bind_partial if any(each.kind is each.VAR_POSITIONAL for each in theirs) else ours.bind
+    try:
+        bind(*positional, **keywords)
+    except TypeError:
+        return False
+    return True
 
 
 class _BuiltIn(staticmethod):  # type: ignore[type-arg]
