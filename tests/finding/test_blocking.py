@@ -79,7 +79,7 @@ def scan():
     for length in range(21, 40):
         start = time.thread_time()
         re.match(r"(a+)+b", "a" * length)
-        if time.thread_time() - start > 0.15:
+        if time.thread_time() - start > 0.25:  # a busy machine can double the CPU time of this one call
             break
     return length
 

@@ -140,6 +140,7 @@ def test_a_cached_worker_leaks_only_while_it_is_in_a_job(project):
 def test_cached_workers_may_end_while_they_are_looked_at(project):
     project.tests("""
         import anyio.from_thread, anyio.to_thread, contextlib
+        from anyio._backends import _asyncio as backend
         from leakguard._kinds.thread import hooks as threads
 
         def test_it():
@@ -149,6 +150,8 @@ def test_cached_workers_may_end_while_they_are_looked_at(project):
 
             def look_too_late(*arguments):
                 portals.close()
+                if hasattr(backend, "_threadpool"):  # from anyio 4.17, workers outlive their loop
+                    backend._threadpool.shutdown()
                 [worker.join() for worker in threading.enumerate() if "worker" in worker.name]
                 gc.collect()
                 return look(*arguments)

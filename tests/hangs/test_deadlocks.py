@@ -87,3 +87,18 @@ def test_the_manual_shows_a_real_report(project):
     source, console = (re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1] for language in ("python", "console"))
     project.write("test_bank.py", source)
     assert console.partition("\n")[2] in project.run("test_bank.py").output
+
+
+def test_an_idle_worker_of_anyios_does_not_put_off_the_verdict(project):
+    project.tests("""
+        import anyio.to_thread
+
+        async def test_it():
+            kept.append(await anyio.to_thread.run_sync(threading.current_thread))
+            try:
+                await asyncio.Event().wait()
+            finally:
+                print("the worker is still there:", kept[0].is_alive())
+    """)
+    result = project.run()
+    assert ("leakguard: deadlock" in result.output, "the worker is still there: True" in result.output) == (True, True)

@@ -12,6 +12,7 @@ import time
 import anyio
 import bank
 import pytest
+import trio
 import uvloop
 
 WAIT = 1.2
@@ -209,3 +210,8 @@ def test_it_ends(case):
 @pytest.mark.parametrize("case", [by_a_timer, by_a_protocol, by_a_timeout])
 def test_it_ends_on_uvloop(case):
     uvloop.run(case())
+
+
+def test_an_idle_worker_of_trios_retires(monkeypatch):
+    monkeypatch.setattr(trio._core._thread_cache, "IDLE_TIMEOUT", WAIT + 1)
+    trio.run(trio.to_thread.run_sync, threading.current_thread).join()

@@ -8,7 +8,7 @@ from leakguard._core.kind import Details, Kind, Living, Waker
 from leakguard._core.ledger import Origin, Owner, Owners, next_serial
 from leakguard._core.origins import BLOCKS
 from leakguard._core.session import Session
-from leakguard._cpython import greenlets, names, stacks
+from leakguard._cpython import anyio, greenlets, names, stacks
 from leakguard._cpython.places import Place
 from leakguard._cpython.real import Real, get_ident
 from leakguard._kinds._executors import Jobs, Pooled
@@ -57,9 +57,7 @@ class Threads(Living[StartedThread], Waker):
         self.jobs = _ThreadJobs(session, self)
         self._cache_workers: dict[int, StartedThread] = {}  # by their first serial
         self._exit_hooks = ExitHooks()
-        self._spared: dict[
-            object, StartedThread
-        ] = {}  # by the line that started it: a thread that an exit hook will stop
+        self._spared: dict[object, StartedThread] = {}  # those that an exit hook will stop, by their lines
         self._untimed: dict[int, Callable[[], bool]] = {}  # by ident, for waits with no timeout: the last proof
         self._foreign: set[int] = set()  # threads that `threading` did not start and that predate us, such as xdist's
         self._older: dict[int, Origin] = {}  # the other threads that predate us, by id
@@ -199,6 +197,8 @@ class Threads(Living[StartedThread], Waker):
         origin = self.table.of(hooks.with_ident(ident))
         if origin is not None and origin.is_plugins:
             return lambda: True
+        if origin is not None and origin.named.function == anyio.WORKER and not anyio.is_busy(origin()):
+            return lambda: not anyio.is_busy(origin())  # at its timeout it only retires
         if origin is not None and origin.pool is not None and hooks.waits_for_job(frame):
             return lambda: self.jobs.has_none_for(origin, ident)
         if (wait := hooks.condition_wait(frame)) is None:

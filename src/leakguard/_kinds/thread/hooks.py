@@ -7,7 +7,7 @@ from contextvars import Context
 from types import FrameType
 from typing import Any
 
-from leakguard._cpython import names, stacks, tracers
+from leakguard._cpython import anyio, names, stacks, tracers
 from leakguard._cpython.places import USER, Place, role_of, variables
 
 _INTERNALS: dict[str, Any] = vars(threading)
@@ -32,8 +32,7 @@ HELPERS = frozenset(
         "uvloop.loop.Loop._do_shutdown",
     }
 )
-_ANYIO_WORKER = "anyio._backends._asyncio.WorkerThread.run"
-CACHE_WORKERS = (_ANYIO_WORKER, "trio._core._thread_cache.WorkerThread._work")
+CACHE_WORKERS = (anyio.WORKER, "trio._core._thread_cache.WorkerThread._work")
 POOL_WORKER = "concurrent.futures.thread._worker"
 
 
@@ -120,8 +119,8 @@ def condition_wait(frame: FrameType) -> tuple[object, Callable[[], bool]] | None
 
 def is_busy_cache_worker(thread: Any, function: str) -> bool:
     """anyio and trio keep idle threads for reuse. Only one that is still in a job can be a leak."""
-    if function == _ANYIO_WORKER:
-        return bool(thread.queue.unfinished_tasks > thread.stopping)  # the order to stop is in the queue too
+    if function == anyio.WORKER:
+        return anyio.is_busy(thread)
     worker = getattr(getattr(thread, "_target", None), "__self__", None)
     if worker is None or worker in getattr(getattr(worker, "_thread_cache", None), "_idle_workers", ()):
         return False
@@ -131,9 +130,10 @@ def is_busy_cache_worker(thread: Any, function: str) -> bool:
 
 
 def job_of_cache_worker(frames: list[FrameType]) -> names.Target | None:
+    if (job := anyio.job_in(frames).get("func")) is not None:
+        return names.of_callable(job)
     for frame in frames:
-        name = "func" if Place.of(frame).function == _ANYIO_WORKER else "sync_fn"
-        if frame.f_code.co_name in ("run", "worker_fn") and (job := variables(frame).get(name)) is not None:
+        if frame.f_code.co_name in ("run", "worker_fn") and (job := variables(frame).get("sync_fn")) is not None:
             return names.of_callable(job)
         if role_of(frame) == USER:
             return names.Target(Place.of(frame).function, False)
@@ -142,5 +142,4 @@ def job_of_cache_worker(frames: list[FrameType]) -> names.Target | None:
 
 def context_of_cache_worker(thread: object) -> Context | None:
     """The context of the task that gave anyio's worker its job."""
-    found = (variables(each).get("context") for each in frames_of(thread) if Place.of(each).function == _ANYIO_WORKER)
-    return next(found, None)
+    return anyio.job_in(frames_of(thread)).get("context")

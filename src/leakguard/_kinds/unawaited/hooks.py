@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CellType, CoroutineType, FrameType, FunctionType, MethodType
 from typing import Any
 
-from leakguard._cpython import futures, names
+from leakguard._cpython import anyio, futures, names, stacks
 from leakguard._cpython.expectations import Expectations
 from leakguard._cpython.patches import Function, Patches
 from leakguard._cpython.peek import peek
 from leakguard._cpython.places import variables
 from leakguard._cpython.real import getframe
-from leakguard._cpython.tasks import is_task, waiter_of
+from leakguard._cpython.tasks import is_task
 
 Report = Callable[[], None]
 _DEPTH = 1  # of `cr_origin`. Each further frame would slow the making of every coroutine.
@@ -152,16 +152,17 @@ def hook_anyio_results(patches: Patches, made: Callable[[Any, Any], None]) -> No
     """Call `made` with each coroutine that a job of `anyio.to_thread` returns, and the task that waits for it."""
 
     def reported(result: None, args: tuple[Any, ...], kwargs: object) -> None:
-        if type(args[2]) is CoroutineType:
-            for task in all_tasks(args[1].get_loop()):
-                if waiter_of(task) is args[1]:
-                    made(args[2], task)
+        for coroutine in (each for each in args if type(each) is CoroutineType):
+            for task in all_tasks():
+                future = anyio.job_awaited_in(stacks.of_coroutine(task.get_coro()))
+                if future is not None and any(each is future for each in args):
+                    made(coroutine, task)
 
     def apply(backend: Any) -> None:
-        if hasattr(backend.WorkerThread, "_report_result"):  # without it, only the line is lost
+        if hasattr(getattr(backend, "WorkerThread", None), "_report_result"):  # without it, only the line is lost
             patches.after(backend.WorkerThread, "_report_result", reported)
 
-    patches.when_imported("anyio._backends._asyncio", "anyio's jobs", apply)
+    patches.when_imported(anyio.BACKEND, "anyio's jobs", apply)
 
 
 def hook_early_cancels(patches: Patches, cancelled: Callable[[Iterable[object]], None]) -> None:

@@ -12,7 +12,8 @@ from asyncio import Future, Task  # bound now, since tests mock the package's na
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from leakguard._cpython import names, tasks
+from leakguard._cpython import anyio, names, stacks, tasks
+from leakguard._cpython.peek import outwards
 from leakguard._waits import wait
 from leakguard._waits.hooks.frames import has_base, is_plumbing, self_of, values_of
 from leakguard._waits.wait import CurrentWait
@@ -47,7 +48,7 @@ _PRIMITIVES = {
 _DEFAULT_NAME = re.compile(r"Task-\d+|\w+(\.(\w+|<locals>))+")
 _GROUP_EXITS = ("TaskGroup.__aexit__", "TaskGroup._aexit", "Nursery._nested_child_finished")
 _AS_COMPLETED = ("as_completed.<locals>._wait_for_one", "_AsCompletedIterator._wait_for_one")
-_AWAITERS = ("_wait", "wait_for", "_cancel_and_wait", "AsyncIOBackend.run_sync_in_worker_thread")
+_AWAITERS = ("_wait", "wait_for", "_cancel_and_wait")
 _DELIVERERS = ("TestRunner._run_tests_and_fixtures", "BlockingPortal._call_func")  # each sets a future that it holds
 # Where a condition or one of anyio's adapters keeps the object that is really waited on.
 _INNER = ["_lock", "_internal_lock", "_internal_semaphore", "_internal_limiter"]
@@ -179,14 +180,22 @@ def _awaited_in(inner: list[Any], chain: list[Any]) -> tuple[Any, ...]:
             return tuple(children)
         if name in _AS_COMPLETED:
             return _unfinished(each for held in chain for value in values_of(held) for each in completing_in(value))
+        if name == "AsyncIOBackend.run_sync_in_worker_thread" and (workers := _workers_for(coroutine)):
+            return workers
     values = values_of(inner[-1]) if function in _AWAITERS else []
     if function == "_wait":
         return _unfinished(each for value in values if type(value) is set for each in [*value])
     if function in ("wait_for", "_cancel_and_wait"):
         return _unfinished([value for value in values if is_future(value)][:1])
-    if function == "AsyncIOBackend.run_sync_in_worker_thread":
-        return tuple(value for value in values if has_base(value, "WorkerThread"))
     return ()
+
+
+def _workers_for(coroutine: Any) -> tuple[Any, ...]:
+    """The thread that runs the job of this call of anyio's `to_thread`."""
+    if (future := anyio.job_awaited_in(stacks.of_coroutine(coroutine))) is None:
+        return ()
+    jobs = (anyio.job_in(outwards(frame)) for frame in stacks.of_other_threads().values())
+    return tuple(job["self"] for job in jobs if job.get("future") is future)
 
 
 def _unfinished(futures: Iterable[Any]) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from asyncio import AbstractEventLoop
 from types import FrameType
 from typing import Any
 
-from leakguard._cpython import names
+from leakguard._cpython import anyio, names, stacks
 from leakguard._cpython.places import USER, module_of, role_of, variables
 from leakguard._waits import wait
 from leakguard._waits.hooks.frames import attributes_on_line, called_at
@@ -30,6 +30,7 @@ _PRIMITIVES = {
     "Future.result": wait.FUTURE,
     "Future.exception": wait.FUTURE,
 }
+_TRIO_WORKER = ("trio._core._thread_cache", "WorkerThread._work")
 _TEST_TOOLS = ("execnet", "xdist", "pytest_timeout", "pytest_rerunfailures")
 _HANDLERS = {("pytest_timeout", "handler"), ("asyncio.runners", "_on_sigint"), ("trio._core._ki", "handler")}
 _DEBUGGERS = ("bdb", "pdb", "pydevd", "_pydevd_bundle", "_pydev_bundle", "debugpy", "pudb")
@@ -150,14 +151,14 @@ def wait_of(ident: int, frames: list[FrameType]) -> CurrentWait:
     if (polled := _polled_by(frames)) is not None:
         return CurrentWait(wait.POLL, polled, polled, (), True)
     is_idle_worker = _is(top, "concurrent.futures.thread", "_worker") and "get" in attributes_on_line(top)
-    if is_idle_worker or _is(top, "trio._core._thread_cache", "WorkerThread._work"):
+    if is_idle_worker or _is(top, *_TRIO_WORKER):
         return CurrentWait(wait.JOB, None, None, (), True)
     if _is(top, "threading", "Condition.wait"):
         return _on_condition(frames)
     for frame in frames[-2:]:
         if _is(frame, "threading", "Thread.join") and module_of(top) == "threading":
             known = variables(frame)
-            is_blocked = known.get("timeout", 0) is None and ident_of(known.get("self")) is not None
+            is_blocked = known.get("timeout", 0) is None and _stays(ident_of(known.get("self")))
             return CurrentWait(wait.OTHERS, None, known.get("self"), (known.get("self"),), is_blocked)
     if type(lock := called_at(top, "__enter__", "acquire")) is _thread.LockType:
         return CurrentWait(wait.LOCK, lock, lock, (), lock.locked())
@@ -166,6 +167,12 @@ def wait_of(ident: int, frames: list[FrameType]) -> CurrentWait:
     if type(queue := called_at(top, "get")) is _queue.SimpleQueue:
         return CurrentWait(wait.ITEM, queue, queue, (), queue.empty())
     return CurrentWait(wait.UNKNOWN)
+
+
+def _stays(ident: int | None) -> bool:
+    """Whether the thread is running, and is none of the workers that anyio and trio retire once they are idle."""
+    frames = stacks.of_thread(ident) if ident is not None else []
+    return bool(frames) and not any(anyio.is_workers(frame) or _is(frame, *_TRIO_WORKER) for frame in frames)
 
 
 def _polled_by(frames: list[FrameType]) -> Any:
@@ -181,7 +188,9 @@ def _on_condition(frames: list[FrameType]) -> CurrentWait:
     known = dict(variables(frames[-1]))
     token = known.get("waiter")
     waiters = names.stored(known.get("self"), "_waiters") or ()
-    is_blocked = known.get("timeout", 0) is None and any(each is token for each in [*waiters])
+    # At its timeout, an idle worker of anyio's only retires.
+    is_untimed = known.get("timeout", 0) is None or (len(frames) > 2 and anyio.is_workers(frames[-3]))
+    is_blocked = is_untimed and any(each is token for each in [*waiters])
     found = CurrentWait(wait.CONDITION, known.get("self"), token, (), is_blocked)
     for frame in reversed(frames[:-1]):
         if hosts_trio([frame]):

@@ -1,0 +1,34 @@
+"""The worker threads behind `anyio.to_thread` on asyncio.
+
+Up to anyio 4.16 each loop had its own, and later releases share one pool. Both name a job's variables alike.
+"""
+
+from collections.abc import Iterable, Mapping
+from types import FrameType
+from typing import Any
+
+from leakguard._cpython import names
+from leakguard._cpython.places import module_of, variables
+
+BACKEND = "anyio._backends._asyncio"
+WORKER = f"{BACKEND}.WorkerThread.run"
+
+
+def is_workers(frame: FrameType) -> bool:
+    return frame.f_code.co_qualname.startswith("WorkerThread.") and module_of(frame) == BACKEND
+
+
+def is_busy(worker: object) -> bool:
+    orders = names.stored(names.stored(worker, "queue"), "unfinished_tasks") or 0
+    return orders > bool(names.stored(worker, "stopping"))  # the order to stop is in the queue too
+
+
+def job_in(frames: Iterable[FrameType]) -> Mapping[str, Any]:
+    """The `func`, `context` and `future` of the job that a worker is running. Empty if it has none."""
+    return next((known for frame in frames if is_workers(frame) and "func" in (known := dict(variables(frame)))), {})
+
+
+def job_awaited_in(frames: Iterable[FrameType]) -> Any:
+    """The future of the job that a task has handed to a worker, if any."""
+    calls = (frame for frame in frames if frame.f_code.co_qualname == "AsyncIOBackend.run_sync_in_worker_thread")
+    return next((variables(frame).get("future") for frame in calls), None)
