@@ -124,3 +124,51 @@ def test_the_manual_shows_a_real_report(project):
         project.write(name, f"# {name}\n{text}")
     command, *shown = re.findall(r"```console\n\$ pytest (.*?)```", page, re.DOTALL)[0].splitlines()
     assert "\n".join(shown) in project.run(*command.split()).output
+
+
+def test_a_context_manager_answers_for_what_it_keeps_in_its_own_module(project):
+    project.write(
+        "gauges.py",
+        """
+        import contextlib
+        busy, users = 0, set()
+
+        @contextlib.contextmanager
+        def timed():
+            global busy
+            busy += 1
+            yield
+            busy -= 1
+
+        @contextlib.asynccontextmanager
+        async def online():
+            users.add("ann")
+            yield
+            users.remove("ann")
+
+        @contextlib.contextmanager
+        def guarded():
+            users.add("bob")
+            try:
+                yield
+            finally:
+                users.remove("bob")
+        """,
+    )
+    project.write(
+        "app.py",
+        """
+        import asyncio
+        from gauges import guarded, online, timed
+
+        async def serve():
+            with timed(), guarded():
+                async with online():
+                    await asyncio.sleep(0.001)
+        """,
+    )
+    project.tests("import app\nasync def test_it(): await app.serve()")
+    result = project.run("--leakguard-cancel")
+    found = {(leak["function"], leak["origin"]["line"], leak["cancelled_at"]["function"]) for leak in result.leaks}
+    assert found == {("gauges.timed", 8, "app.serve"), ("gauges.online", 14, "app.serve")}
+    assert "put its yield in a try and finally" in result.output

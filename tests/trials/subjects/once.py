@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import anyio
 
-in_flight = 0
+in_flight = attempts = 0
 permits, mutex = asyncio.Semaphore(2), threading.Lock()
 
 
@@ -25,6 +25,13 @@ async def forever():
 
 def spawn(coroutine):
     return asyncio.create_task(coroutine)
+
+
+async def counts_its_attempts():
+    global attempts
+    attempts += 1
+    await io()
+    attempts = 0
 
 
 # Tasks and processes.

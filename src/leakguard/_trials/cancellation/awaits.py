@@ -93,14 +93,30 @@ def is_in_handler(file: str, line: int) -> bool:
     return any(_spans(body, line) for body in bodies)
 
 
+def has_unguarded_yield(code: CodeType) -> bool:
+    """Whether it is a context manager's generator, in which an exception from the block passes no `finally`."""
+    lines = _text_of(code).splitlines()
+    yields = (number for number, line in enumerate(lines, code.co_firstlineno) if re.match(r"\s*yield\b", line))
+    is_manager = any(re.match(r"\s*@[\w.]*contextmanager", line) for line in lines)
+    return is_manager and any(not any(each.finalbody for each in _tries_around(code.co_filename, n)) for n in yields)
+
+
 @functools.lru_cache(maxsize=10_000)
 def emptied_by(code: CodeType) -> frozenset[str]:
     """The names of the containers that the function empties, as a flush or a drain does."""
+    return frozenset(cleared or drained for cleared, drained in _EMPTIES.findall(_text_of(code)))
+
+
+@functools.lru_cache(maxsize=10_000)
+def counts_attempts(code: CodeType, name: str) -> bool:
+    """Whether the function counts this up and resets it, but never counts it down."""
+    operations = set(re.findall(rf"\b{re.escape(name)}\s*(\+=|-=|=(?=\s*0\b))", _text_of(code)))
+    return operations == {"+=", "="}
+
+
+def _text_of(code: CodeType) -> str:
     last = max(filter(None, (line for _, _, line in code.co_lines())), default=0)
-    lines = _source(code.co_filename).splitlines()[code.co_firstlineno - 1 : last]
-    return frozenset(
-        cleared or drained for cleared, drained in _EMPTIES.findall(b"\n".join(lines).decode(errors="replace"))
-    )
+    return b"\n".join(_source(code.co_filename).splitlines()[code.co_firstlineno - 1 : last]).decode(errors="replace")
 
 
 def errors_caught_at(frame: FrameType) -> Iterator[type[Exception]]:

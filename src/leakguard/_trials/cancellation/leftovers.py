@@ -9,7 +9,7 @@ from leakguard._core.frames import Frames
 from leakguard._cpython.places import Place
 from leakguard._model import Frame, Leak
 from leakguard._trials.cancellation import reach
-from leakguard._trials.cancellation.awaits import Await
+from leakguard._trials.cancellation.awaits import Await, has_unguarded_yield
 from leakguard._trials.cancellation.calls import TracedCall, function_of
 from leakguard._trials.cancellation.probes import Duties
 from leakguard._trials.cancellation.takings import Duty, Started, StateTaking, Taking
@@ -64,8 +64,15 @@ class Leftover(NamedTuple):
     def leak(self, frames: Frames) -> Leak:
         taking = self.taking
         leak = _leak(frames.of(self.cancelled_at), frames.of(taking.place), taking.words(), self._next_step())
+        if self._is_context_managers():
+            leak = leak._but({"function": taking.place.function, "likely_fix": "put its yield in a try and finally"})
         caller = taking.own_line and frames.of(taking.own_line)
         return leak if caller in (None, leak.origin) else leak._but({"callers": (caller,)})
+
+    def _is_context_managers(self) -> bool:
+        """Whether a generator took it before a `yield` that no `try` guards, as under `contextmanager`."""
+        code = self.taking.place.code
+        return code is not self.cancelled_at.code and has_unguarded_yield(code)
 
     def _next_step(self) -> str | None:
         """None leaves the kind's own advice, which is for a task."""

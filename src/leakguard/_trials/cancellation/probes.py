@@ -220,9 +220,11 @@ class Rehearsal(Probe):
 
 
 def _is_work(taking: StateTaking, mark: _Mark) -> bool:
-    """An entry that is left in a buffer is work left undone, which the next flush will do."""
+    """Work left undone: an entry that the next flush will take, or a count of attempts that the next success resets."""
     codes = (code for call in mark.calls for code in call.has_run)
-    return taking.is_added_entry and any(taking.attribute in awaits.emptied_by(code) for code in codes)
+    if taking.is_added_entry:
+        return any(taking.attribute in awaits.emptied_by(code) for code in codes)
+    return any(awaits.counts_attempts(code, taking.attribute) for code in codes)
 
 
 def _first_argument(frame: FrameType) -> object:

@@ -51,6 +51,7 @@ class Reach:
         # The module's classes and imports count only if the function names them.
         everything = self.module.copy()
         level = [*arguments.items(), *((name, everything[name]) for name in code.co_names if name in everything)]
+        level += [home for _, value in level if (home := _home_of(value)) is not None]
         level += [(name, value) for name, value in everything.items() if not issubclass(type(value), _CODE)]
         for _ in range(_DEPTH + 1):
             found += (new := list(self._namespaces(level))[: _MOST_OBJECTS - len(found)])
@@ -72,6 +73,12 @@ class Reach:
                     yield Namespace(value if issubclass(cls, type) else vars(value), f"{label}.", _copy)
             elif (how := _how_to_read(cls, self._is_own)) is not None:
                 yield how._replace(subject=value, prefix=label if how.is_opaque else f"{label}.")
+
+
+def _home_of(function: Any) -> tuple[str, object] | None:
+    """A helper's module, by name. A context manager, for one, keeps its count there."""
+    name = function.__module__ if type(function) is types.FunctionType else None
+    return (name.rpartition(".")[2], sys.modules.get(name)) if type(name) is str else None
 
 
 def _closure(frame: types.FrameType) -> dict[str, Any]:
