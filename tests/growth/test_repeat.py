@@ -9,13 +9,17 @@ FEWER_ROUNDS = """
 """
 LIBRARY = """
     import collections
-    topics, seen, lazy = collections.defaultdict(list), [], None
+    topics, actors, seen, lazy = collections.defaultdict(list), [], [], None
 
     def subscribe(listener):
         topics["news"].append(listener)
 
     def note(thing):
         seen.append(thing)
+
+    def audit(who, what):
+        actors.append(who)
+        seen.append(what)
 
     def register(thing):
         global lazy
@@ -40,6 +44,12 @@ APP = """
         request = Request()
         listeners.append(lambda: request)
         open_requests.append(request)
+
+    def make_handler():
+        class Made(Handler): ...
+
+    def audit():
+        library.audit(object(), object())
 
     def follow():
         library.subscribe(Request())
@@ -86,6 +96,9 @@ APP = """
 
         def remind(self):
             asyncio.get_running_loop().call_later(3600, self.listen)
+
+        def schedule(self):
+            self.pages.append(asyncio.get_running_loop().call_later(3600, Request().role))
 
         def offload(self):
             threading.Thread(target=self.closing.wait).start()
@@ -143,6 +156,9 @@ def test_it_names_each_holder_once(shop):
     def test_listens_again(): app.subscribe()
     def test_caches(): app.Request().role()
     def test_follows(): app.follow()
+    def test_makes_a_class(): app.make_handler()
+    def test_audits(): app.audit()
+    async def test_schedules(site): site.schedule()
     def test_registers(): app.register()
     async def test_searches(site): await site.search()
     async def test_searches_again(site): await site.search()
@@ -162,12 +178,15 @@ def test_it_names_each_holder_once(shop):
     """
     )
     result = shop.run("--leakguard-repeat")
-    assert (result.status, "14 passed" in result.last_line) == (1, True)
+    assert (result.status, "17 passed" in result.last_line) == (1, True)
     assert holders(result) == {
         "app.listeners": "test_listens",
         "app.Request.role": "test_caches",
         "library.topics[…]": "test_follows",
         "library.lazy": "test_registers",
+        "app.handlers": "test_makes_a_class",
+        "library.seen": "test_audits",
+        "site.pages": "test_schedules",
         "site.background": "test_searches",
         "site.history": "test_records",
         "site.callbacks": "test_calls_back",

@@ -60,15 +60,16 @@ class Adders:
         if self not in _tracers:
             return None
         try:
-            return self.step if self._note(frame, event) else None
+            self._note(frame, event)
         except RecursionError:  # the user's code is near the limit
             return None
         except Exception as error:  # Python would raise it in the user's code
             self._fault = error
             return None
+        return self.step
 
-    def _note(self, frame: FrameType, event: str) -> bool:
-        """Returns whether to trace the frame's lines."""
+    def _note(self, frame: FrameType, event: str) -> None:
+        """Each call and return is seen, and each line of own code."""
         adder = self._running.get(get_ident())
         for key, probe in self._probes.items():
             size, self._sizes[key] = self._sizes[key], probe()
@@ -78,17 +79,14 @@ class Adders:
                 if adder is not None:
                     self._adders[line] = adder
         self._running[get_ident()] = self._locate(frame.f_back if event == "return" else frame)
-        if not self._is_own(frame.f_code.co_filename):
-            return False
-        if event == "call":
+        frame.f_trace_lines = is_own = self._is_own(frame.f_code.co_filename)
+        if is_own and event == "call":
             self._on_call(frame)
-        return True
 
     def _locate(self, frame: FrameType | None) -> Adder | None:
         """What lies beyond a loop's callback, or beyond pytest, has no part in this."""
         own, is_direct = [], True
-        # The code that runs a loop's handles has the role LOOP, and so do their constructors.
-        while frame is not None and ((role := role_of(frame)) < LOOP or frame.f_code.co_name == "__init__"):
+        while frame is not None and (role := role_of(frame)) < LOOP:
             if self._is_own(frame.f_code.co_filename):
                 own.append(frame)
             elif role == USER and not own:

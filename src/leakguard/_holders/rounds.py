@@ -176,12 +176,16 @@ def _sharing(additions: list[Addition]) -> dict[str, set[str]]:
 
 
 def _one_for_each_cause(growths: Iterable[Growth], shared: dict[str, set[str]]) -> list[Growth]:
-    """Containers that hold the same new objects are one finding, unless different functions add plain data to them."""
+    """Containers that one line adds to are one finding.
+
+    So are those that hold the same new objects, unless different functions add plain data to them.
+    """
     kept: list[Growth] = []
     for growth in growths:
         for index, first in enumerate(kept):
             functions = {each.origin.function for each in (first, growth) if each.origin}
-            if first.key in shared[growth.key] and (len(functions) < 2 or growth.may_end):
+            is_shared = first.key in shared[growth.key] and (len(functions) < 2 or growth.may_end)
+            if is_shared or (first.origin is not None and first.origin == growth.origin):
                 kept[index] = first._replace(left=f"{first.left}, also held by {growth.path}")
                 break
         else:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from leakguard._cpython.names import code_of, is_a, is_coroutine
 from leakguard._cpython.places import Place, variables
@@ -29,8 +30,8 @@ class WholeRules:
         return addition.path in self._reported
 
     def is_candidate(self, addition: Addition) -> bool:
-        is_code = bool(addition.items) and all(is_a(item, type) for item in addition.items)  # a test's local classes
-        return not is_code and addition.key not in self._cleared
+        is_tests = bool(addition.items) and all(map(self._is_foreign_class, addition.items))
+        return not is_tests and addition.key not in self._cleared
 
     def on_call(self, frame: types.FrameType) -> None:
         pass
@@ -60,6 +61,10 @@ class WholeRules:
 
     def _is_products_object(self, thing: object) -> bool:
         return self._is_product(hooks.file_of_class(type(thing)))
+
+    def _is_foreign_class(self, thing: Any) -> bool:
+        """Such as a class in a test's body, which a registry of plugins keeps."""
+        return is_a(thing, type) and not self._is_product(hooks.file_of_class(thing))
 
     def _is_test_code(self, file: str) -> bool:
         return self.is_own(file) and not self._is_product(file)
