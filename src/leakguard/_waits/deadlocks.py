@@ -119,11 +119,13 @@ class DeadlockDetector:
 
     def _may_be_signalled(self) -> bool:
         """A child that the test started may also send Ctrl-C."""
-        return bool(schedulers.users_signal_handlers()) or self._has_started_a_process()
+        return bool(schedulers.users_signal_handlers()) or self._has_a_process()
 
-    def _has_started_a_process(self) -> bool:
-        tables = [kind.table for kind in self._session.living if kind.name == "process"]
-        return any(origin.serial > self._since for table in tables for origin in table.everything())
+    def _has_a_process(self) -> bool:
+        """Whether one that the test started is still running, or a descendant of it."""
+        kinds = [kind for kind in self._session.living if kind.name == "process"]
+        started = ((kind, origin, origin()) for kind in kinds for origin in kind.since(self._since))
+        return any(thing is not None and kind.is_live(origin, thing) for kind, origin, thing in started)
 
     def _has_native_threads(self) -> bool:
         """An extension's thread has no frames, and may call back at any time."""
@@ -155,7 +157,7 @@ class DeadlockDetector:
             elif id(waiter.subject) not in proved or not any(wakers_of(waiter, others)):
                 return False
         handlers = schedulers.users_signal_handlers()
-        if schedulers.is_alarm_set(handlers) or (handlers and self._has_started_a_process()):
+        if schedulers.is_alarm_set(handlers) or (handlers and self._has_a_process()):
             return False
         return not can_be_rescued(graph, group, list(handlers.values()))
 

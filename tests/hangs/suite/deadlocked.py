@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import pathlib
+import subprocess
 import threading
 
 import anyio
@@ -79,7 +80,9 @@ async def test_holder_has_ended():
 
 
 async def test_condition():
-    await asyncio.to_thread(int)  # an idle worker wakes nobody
+    await asyncio.to_thread(
+        subprocess.run, ["true"]
+    )  # neither an idle worker nor an ended child wakes anybody
     await bank.notified(asyncio.Condition())
 
 

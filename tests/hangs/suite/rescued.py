@@ -4,8 +4,11 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import os
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
 
@@ -184,6 +187,10 @@ async def by_a_worker_that_is_slow_to_start():
         await asyncio.get_running_loop().run_in_executor(pool, int)
 
 
+async def by_the_timeout_of_anyios_job():
+    await anyio.to_thread.run_sync(threading.Event().wait, WAIT)
+
+
 async def by_an_alarm():
     loop, event = asyncio.get_running_loop(), asyncio.Event()
     loop.add_signal_handler(signal.SIGALRM, event.set)
@@ -215,3 +222,10 @@ def test_it_ends_on_uvloop(case):
 def test_an_idle_worker_of_trios_retires(monkeypatch):
     monkeypatch.setattr(trio._core._thread_cache, "IDLE_TIMEOUT", WAIT + 1)
     trio.run(trio.to_thread.run_sync, threading.current_thread).join()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="orphans are found only there")
+def test_an_orphan_sends_ctrl_c():
+    subprocess.run(f"(sleep {WAIT}; kill -INT {os.getpid()}) &", shell=True, check=True)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Event().wait()

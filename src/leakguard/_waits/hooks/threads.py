@@ -189,7 +189,7 @@ def _on_condition(frames: list[FrameType]) -> CurrentWait:
     token = known.get("waiter")
     waiters = names.stored(known.get("self"), "_waiters") or ()
     # At its timeout, an idle worker of anyio's only retires.
-    is_untimed = known.get("timeout", 0) is None or (len(frames) > 2 and anyio.is_workers(frames[-3]))
+    is_untimed = known.get("timeout", 0) is None or (any(map(anyio.is_workers, frames)) and not anyio.job_in(frames))
     is_blocked = is_untimed and any(each is token for each in [*waiters])
     found = CurrentWait(wait.CONDITION, known.get("self"), token, (), is_blocked)
     for frame in reversed(frames[:-1]):
