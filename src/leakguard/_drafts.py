@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from leakguard._model import TRIAL_KINDS, Entry, Frame, Leak, Passing, alike
+from leakguard._model import TRIAL_KINDS, Entry, Frame, Leak, Passing, Record, alike
 
 
 class Subject(NamedTuple):
@@ -35,7 +35,7 @@ class Subject(NamedTuple):
         return same and self.created_by in (None, passing.created_by)
 
 
-def draft(leaks: list[Leak], passing: Iterable[Passing]) -> Entry:
+def draft(leaks: list[Leak], record: Record) -> Entry:
     """An entry for leaks that share a subject."""
     subject = Subject.of(leaks[0])
     matchers = {key: _printable(value, "*") for key, value in subject._asdict().items() if value is not None}
@@ -43,10 +43,11 @@ def draft(leaks: list[Leak], passing: Iterable[Passing]) -> Entry:
     verb = (leaks[0]._info.start or "started").split()[0].capitalize()
     reason = f"{verb} by the test runner, or by code that left no line."
     if subject.kind in TRIAL_KINDS:
-        reason = f"Found by a {subject.kind} trial."
-    elif sites:
+        is_repeated = subject.kind == "cancellation" and record.repeated
+        return Entry(matchers, f"Found by a {subject.kind} trial.", max=len(leaks), repeated=is_repeated)
+    if sites:
         reason = f"{verb} by {', '.join(sites[:2])}{' and others' if sites[2:] else ''}."
-    if any(map(subject.covers, passing)):
+    if any(map(subject.covers, record.passing)):
         if not any(map(_is_unspecific, leaks)):
             reason += " No max: some instances ended by themselves, so the count depends on the machine's speed."
             return Entry(matchers=matchers, reason=reason)
@@ -84,6 +85,8 @@ def as_toml(entry: Entry) -> list[str]:
     pairs = [f"{key} = {_quote(str(value))}" for key, value in entry.matchers.items()]
     if entry.max is not None:
         pairs.append(f"max = {entry.max}")
+    if entry.repeated:
+        pairs.append("repeated = true")
     if paths := [_quote(_printable(path, "*")) for path in entry.paths]:
         listed = "".join(f"\n  {path}," for path in paths) + "\n" if paths[1:] else paths[0]
         pairs.append(f"paths = [{listed}]")

@@ -211,6 +211,7 @@ class Record(NamedTuple):
     abandoned: frozenset[str] = frozenset()  # the functions of tasks and jobs that a sweep gave up waiting for
     hangs: tuple[Hang, ...] = ()
     trials: Mapping[str, int] = MappingProxyType({})  # how many ran, by kind
+    repeated: bool = False  # cancellation trials cancelled the awaits in cleanup too
     untried: Mapping[str, tuple[str, ...]] = MappingProxyType({})  # a reason, to the tests that it kept from a trial
 
     @property
@@ -249,6 +250,7 @@ class Entry(NamedTuple):
     expires: datetime.date | None = None
     keep: bool = False
     per_process: bool = False
+    repeated: bool = False  # only a run whose `Record` has the same can judge it
 
     @property
     def title(self) -> str:

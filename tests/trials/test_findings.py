@@ -59,6 +59,12 @@ def test_only_repeated_cancels_the_cleanup(project):
     assert list(by_name(repeated)) == ["leaks_in_its_cleanup"]
     assert "shield that await" in repeated.output
 
+    assert project.run("--leakguard-cancel=repeated", "--leakguard-baseline").status == 0
+    pruned = project.run("--leakguard-cancel", "--leakguard-prune", "--leakguard-strict")
+    assert (pruned.status, pruned.statuses) == (0, ["unjudged"])
+    project.write("repeated.py", "import asyncio\nasync def is_fixed(): await asyncio.sleep(0.001)")
+    assert project.run("--leakguard-cancel=repeated").statuses == ["stale"]
+
 
 def test_it_works_under_every_runner_of_asyncio(project):
     names = ["anyio", "unittest", "run", "uvloop", "client", "thread", "fixture", "trio"]

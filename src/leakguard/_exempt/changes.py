@@ -30,7 +30,7 @@ def baseline(verdict: Verdict, today: datetime.date, *, with_paths: bool = False
             changes.new_max[standing.number - 1] = standing.counted
             changes.notes.append(f"raised max from {standing.entry.max} to {standing.counted}: {standing.entry.title}")
     subjects = by_subject(verdict.record.leaks)
-    drafts = [draft(leaks, verdict.record.passing) for leaks in subjects.values()]
+    drafts = [draft(leaks, verdict.record) for leaks in subjects.values()]
     if with_paths:
         drafts = [entry._replace(paths=_files(leaks)) for entry, leaks in zip(drafts, subjects.values(), strict=True)]
     # A draft with a `*` can match another draft's leaks, so count with the matcher that a run uses.

@@ -32,6 +32,8 @@ class Coverage:
                 return f"the kind '{kind}' was not watched"
             if kind in TRIAL_KINDS and not self._record.trials.get(kind):
                 return f"no {kind} trial ran"
+        if entry.repeated and not self._record.repeated:
+            return "it needs --leakguard-cancel=repeated"
         needs_trials = any(kind in TRIAL_KINDS for kind in kinds)
         if (key := (entry.paths, needs_trials)) not in self._gaps:
             self._gaps[key] = self._gap(entry, self._untried | self._hung if needs_trials else self._hung)

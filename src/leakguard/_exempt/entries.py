@@ -17,7 +17,7 @@ VERSION = 1
 NAMING_MATCHERS = ("function", "top_function", "any_function", "created_by", "origin", "name")
 _KINDS = (*KINDS, "object")  # only the monitor reports the last
 _TEXTS = (*NAMING_MATCHERS, "kind", "reason")
-_KEYS = (*_TEXTS, "daemon", "issue", "max", "paths", "expires", "keep", "per_process")
+_KEYS = (*_TEXTS, "daemon", "issue", "max", "paths", "expires", "keep", "per_process", "repeated")
 _MOST_KEY_PARTS = 100
 _STRING_OR_COMMENT = re.compile(
     r"""
@@ -90,7 +90,7 @@ def _entry(table: dict[str, Any], document: Document, folder: str) -> Entry:
     for key, value in table.items():
         if key in _TEXTS and not (isinstance(value, str) and value.strip()):
             raise InputError(f"{key!r} must be a string that is not empty, not {value!r}")
-        if key in ("daemon", "keep", "per_process") and not isinstance(value, bool):
+        if key in ("daemon", "keep", "per_process", "repeated") and not isinstance(value, bool):
             raise InputError(f"{key!r} must be true or false, not {value!r}")
         if key == "max" and not (type(value) is int and value >= 0):
             raise InputError(f"'max' must be a whole number, 0 or more, not {value!r}")
@@ -111,6 +111,7 @@ def _entry(table: dict[str, Any], document: Document, folder: str) -> Entry:
         expires=_date(table["expires"]) if "expires" in table else None,
         keep=table.get("keep", False),
         per_process=table.get("per_process", False),
+        repeated=table.get("repeated", False),
     )
 
 

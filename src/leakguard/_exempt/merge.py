@@ -33,6 +33,7 @@ def merge(records: Sequence[Record]) -> Record:
         abandoned=frozenset().union(*(record.abandoned for record in records)),
         hangs=tuple(sorted({hang for record in records for hang in record.hangs}, key=str)),
         trials=dict(sorted(_union([record.trials for record in records], sum).items())),
+        repeated=all(record.repeated for record in records),
         untried={reason: tuple(sorted(set(tests))) for reason, tests in sorted(untried.items())},
     )
 

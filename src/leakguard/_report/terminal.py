@@ -128,7 +128,7 @@ def _blocks(verdict: Verdict, verbose: bool) -> Iterator[Line]:
         # One entry may match several groups. It is offered once, since a second copy would never be reached.
         if leaks := unoffered.pop(Subject.of(group.first), None):
             lines.append(f"  to excuse it for now, add to {plain(record.exemptions_file or 'exemptions.toml')}:")
-            lines += [f"    {pair}" for pair in ["[[exemption]]", *as_toml(draft(leaks, record.passing))]]
+            lines += [f"    {pair}" for pair in ["[[exemption]]", *as_toml(draft(leaks, record))]]
         yield from (Line(indent + line) for line in lines)
         if verbose or group is groups[shown - 1]:
             yield Line("")

@@ -80,9 +80,7 @@ async def test_holder_has_ended():
 
 
 async def test_condition():
-    await asyncio.to_thread(
-        subprocess.run, ["true"]
-    )  # neither an idle worker nor an ended child wakes anybody
+    await asyncio.to_thread(subprocess.run, ["true"])  # neither an idle worker nor an ended child wakes anybody
     await bank.notified(asyncio.Condition())
 
 

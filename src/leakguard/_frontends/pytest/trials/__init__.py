@@ -111,7 +111,7 @@ class TrialsPlugin:
         except KeyboardInterrupt:
             record = record._replace(incomplete=True)
         progress.clear()
-        return log.added_to(record)
+        return log.added_to(record._replace(repeated=self._settings.trial_levels.get("cancellation") == "repeated"))
 
     def _passed_tests(self, log: TrialLog) -> list[PassedTest]:
         tests: list[PassedTest] = []
