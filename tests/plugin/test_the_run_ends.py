@@ -163,6 +163,20 @@ def test_a_thread_that_is_printing_does_not_abort_the_exit(project):
     assert project.run("--leakguard-grace=0").status == 1
 
 
+def test_a_thread_that_never_lets_go_of_the_gil_does_not_hold_up_the_exit(project):
+    project.write("conftest.py", IMPATIENT)
+    project.tests("""
+        def spin():
+            while True:
+                pass
+
+        def test_it():
+            threading.Thread(target=spin).start()
+    """)
+    result = project.run("--leakguard-grace=0")
+    assert (result.status, result.last_line) == (1, "leakguard: abandoned at exit: thread test_it.spin")
+
+
 def test_a_script_that_calls_pytest_keeps_its_own_status_and_threads(project):
     project.tests("def test_it(): Spooler().start(daemon=False)")
     project.write(

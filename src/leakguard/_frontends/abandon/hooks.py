@@ -14,6 +14,7 @@ from typing import Any
 from leakguard._cpython.real import Real, keep_for_ever
 
 _FROM_MAIN, _FROM_THREADING, _FROM_DAEMON = 1, 3, 6  # _PyThreadState_WHENCE_*
+_UNDISTURBED = 0.1
 _THREADING: dict[str, Any] = vars(threading)
 
 
@@ -61,8 +62,10 @@ def forget_threads() -> None:
     if ours.whence != _FROM_MAIN:
         return  # the layout has changed
     interval = sys.getswitchinterval()
-    sys.setswitchinterval(1000)  # a thread that got the GIL could end, and free its state as we read it
-    Real.sleep(2 * interval)  # one that is already waiting for the GIL would still ask for it
+    # A thread that got the GIL could end, and free its state as we read it. Once we have taken the GIL afresh, none
+    # asks for it within the interval. We may wait as long ourselves, for each thread that is busy.
+    sys.setswitchinterval(_UNDISTURBED)
+    Real.sleep(2 * interval)
     try:
         address = ours.prev  # newer threads come first
         while address:
