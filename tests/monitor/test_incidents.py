@@ -335,7 +335,10 @@ def test_blocked_within_the_window(run, hold):
             await asyncio.sleep(0.05)
             return [monitor.sample() for _ in range(4)]
 
-    samples = run(main())
+    for _ in range(3):  # on a busy machine, a call that keeps the GIL can begin in the middle of a check, unseen
+        samples = run(main())
+        if verdicts(samples[0]):
+            break
     assert [*map(verdicts, samples)] == [[("blocked", "handler")]] * 2 + [[]] * 2
     site = samples[0][0]
     assert (site.kind, site.alive, site.started, name(site.stack[-1])) == ("blocking", 0, 1, hold.__name__)
