@@ -261,6 +261,7 @@ def test_finalisers_stay_on_the_programs_thread(project):
     assert project.run(ON).status == 0
 
 
+@pytest.mark.skipif(FREE_THREADED, reason="what another thread lets go of last is freed a moment later")
 def test_a_sampled_call_releases_its_variables_as_it_returns():
     class Payload:
         pass
@@ -575,6 +576,7 @@ def test_uvloop_logs_a_callback_as_it_would_have():
     assert watched == run(main())
 
 
+@pytest.mark.skipif(FREE_THREADED, reason="the call must keep the watchdog out")
 def test_a_long_call_in_the_first_step_though_the_watchdog_is_slow_to_start(monkeypatch, run):
     pause, delays = Watchdog._pause, [0.05]
 

@@ -407,6 +407,8 @@ def test_loans_name_the_holder_and_the_line(project):
 
         @pytest.mark.parametrize("make", [threading.Lock, threading.Semaphore])
         def test_threads(make):
+            if make is threading.Lock and "t" in sys.abiflags:
+                pytest.skip("without the GIL, another thread's variables are not read")
             lock, taken, done = make(), threading.Event(), threading.Event()
             def work():
                 with lock:

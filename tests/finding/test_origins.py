@@ -71,6 +71,19 @@ def test_a_librarys_task_passes_its_origin_on_and_gets_no_risky_fix(installed):
     assert (task["likely_fix"], thread["likely_fix"]) == (None, None)
 
 
+def test_a_python_that_is_installed_under_the_root_is_not_own_code(project):
+    project.write("app.py", "import weakref\nseen = weakref.WeakKeyDictionary()\ndef see(key): seen[key] = [key]")
+    project.tests("""
+        import app, leakguard.testing
+
+        async def test_it():
+            with pytest.raises(leakguard.LeakError) as caught:
+                await leakguard.testing.check_growth(lambda: app.see(asyncio.Event()))
+            assert [leak.origin.function for leak in caught.value.leaks] == ["app.see"]
+    """)
+    assert project.run("--rootdir=/", "-p", "no:cacheprovider").status == 0
+
+
 def test_the_projects_installed_distribution_is_own_code(installed):
     installed.write("pyproject.toml", "[project]\nname = 'my-lib'\n")
     installed.write("venv/site-packages/my_lib-1.dist-info/METADATA", "Name: my-lib\nVersion: 1\n")

@@ -65,6 +65,8 @@ HOLDERS = {
 def test_the_path_reads_as_python(shop, path):
     module = shop(HOLDERS[path], lost=(lost := types.SimpleNamespace() if "role" not in path else asyncio.Event()))
     del module.lost
+    if "t" in sys.abiflags and "tb_frame" in path:  # without the GIL it is not read, since a thread may be running it
+        path = path.replace("request", "…")
     assert find_holder([lost], is_own) == (path, True)
 
 

@@ -112,7 +112,8 @@ def test_a_clean_service_and_its_end(project, tmp_path):
     result, connections = project.cli("ps", child.pid), psutil.net_connections("inet")
     ended = project.finish(child, "\n")
     assert (result.status, ended.status) == (0, 0)
-    assert result.last_line.endswith("no verdict; growth is judged after 30 samples")
+    unwatched = "" if PROVES else " not all was watched;"
+    assert result.last_line.endswith(f"no verdict;{unwatched} growth is judged after 30 samples")
     assert [each for each in connections if each.pid == child.pid] == []
     assert ended.output == ""
     assert list(folder.iterdir()) == []

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
-from leakguard._cpython.places import Place, is_installed
+from leakguard._cpython.places import STDLIB, Place, is_installed
 from leakguard._cpython.system import source_line
 from leakguard._model import Frame
 
@@ -25,7 +25,11 @@ class OwnCode(NamedTuple):
         root = self.root.removesuffix(os.sep) + os.sep
         if file.startswith(_SCRIPTS) and not root.startswith(_SCRIPTS):
             return False
-        return file in self.files or (file.startswith(root) and not is_installed(file[len(root) :]))
+        if file in self.files:
+            return True
+        if file.startswith(STDLIB) and not root.startswith(STDLIB):  # as with a conda environment in the project
+            return False
+        return file.startswith(root) and not is_installed(file[len(root) :])
 
     def is_product(self, file: str) -> bool:
         """Whether it is own code, and no test file, `conftest.py` or helper in a folder of tests."""

@@ -9,13 +9,13 @@ from types import CodeType, FrameType
 from typing import Any
 
 from leakguard._cpython.peek import peek
-from leakguard._cpython.real import FREE_THREADED
+from leakguard._cpython.real import FREE_THREADED, getframe
 
 USER, PLUMBING, ENTRY, LOOP, RUNNER = range(5)
 """Roles. USER includes libraries. ENTRY is a function through which things are started, such as `create_task` or a
 tracer's replacement for it. LOOP is the plumbing that runs callbacks. RUNNER is pytest and what runs its tests."""
 
-_STDLIB = os.path.dirname(os.__file__) + os.sep
+STDLIB = os.path.dirname(os.__file__) + os.sep
 # Each with a module that shows it to be the library, and no project's own package of that name.
 _PLUMBING = {"anyio": "_core", "trio": "_core", "outcome": "_impl", "uvloop": "loop", "winloop": "loop"}
 _PLUMBING |= {"wrapt": "wrappers"}
@@ -54,11 +54,18 @@ def module_of(frame: FrameType) -> str:
 
 
 def variables(frame: FrameType) -> Mapping[str, Any]:
-    """A frame's locals. Without the GIL it can crash to read those of a running frame, so then there are none."""
-    if FREE_THREADED and getattr(getattr(frame, "f_generator", None), "cr_running", True):
+    """A frame's locals. Without the GIL it can crash to read those of another thread, so they are empty."""
+    if FREE_THREADED and getattr(getattr(frame, "f_generator", None), "cr_running", True) and not _is_a_caller(frame):
         return {}
     found: Mapping[str, Any] = peek(getattr, frame, "f_locals")
     return found
+
+
+def _is_a_caller(frame: FrameType) -> bool:
+    caller = getframe().f_back
+    while caller is not None and caller is not frame:
+        caller = caller.f_back
+    return caller is not None
 
 
 def role_of(frame: FrameType) -> int:
@@ -75,7 +82,7 @@ def role(file: str, module: str) -> int:
     if package in _PLUMBING and f"{package}.{_PLUMBING[package]}" in sys.modules:
         return PLUMBING
     # The standard library is told by place, not by name: projects have modules called `test` or `queue` too.
-    if file.startswith("<frozen ") or (file.startswith(_STDLIB) and not is_installed(file[len(_STDLIB) :])):
+    if file.startswith("<frozen ") or (file.startswith(STDLIB) and not is_installed(file[len(STDLIB) :])):
         return LOOP if module in _LOOPS else PLUMBING
     return USER
 
