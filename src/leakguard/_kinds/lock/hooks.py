@@ -39,11 +39,7 @@ def install(patches: Patches, listener: LockListener) -> None:
         patches.wrap(semaphore, "release", hooks.release)
     for name in _ANYIO:
         patches.when_imported(name, "anyio's locks", hooks.anyio_backend)
-    patches.when_imported(
-        "anyio._core._synchronization",
-        "anyio's locks",
-        lambda module: patches.wrap(module.Condition, "wait", hooks.wait),
-    )
+    patches.when_imported("anyio._core._synchronization", "anyio's locks", hooks.anyio_core)
 
 
 class _LockHooks:
@@ -52,9 +48,14 @@ class _LockHooks:
     def __init__(self, patches: Patches, listener: LockListener) -> None:
         self._patches, self._listener = patches, listener
 
+    def anyio_core(self, module: ModuleType) -> None:
+        self._patches.wrap(module.Condition, "wait", self.wait)
+        if not hasattr(module, "LockAdapter"):  # before anyio 4.5, one class served both backends
+            self.anyio_backend(module)
+
     def anyio_backend(self, module: ModuleType) -> None:
         for name, noun in (("Lock", "lock"), ("Semaphore", "permit")):
-            if (cls := vars(module).get(name)) is not None:  # before anyio 4.5, they were built on events
+            if (cls := vars(module).get(name)) is not None:
                 self._patches.wrap(cls, "acquire", functools.partial(self.async_acquire, noun))
                 self._patches.wrap(cls, "acquire_nowait", functools.partial(self.acquire, noun))
                 self._patches.wrap(cls, "release", self.release)
@@ -78,7 +79,7 @@ class _LockHooks:
         return acquire
 
     def acquire(self, noun: str, original: Function) -> Function:
-        patches, taken = self._patches, self._listener.taken
+        patches, taken, home = self._patches, self._listener.taken, getattr(original, "__globals__", None)
 
         def acquire(self: object, /, *args: object, **kwargs: object) -> object:
             try:
@@ -89,7 +90,7 @@ class _LockHooks:
             if patches.active and result is not False:
                 with patches:
                     caller = getframe().f_back  # None if this is a thread's first call
-                    if caller is not None and caller.f_globals.get("__name__") != _IDLE_WORKERS:
+                    if caller and caller.f_globals.get("__name__") != _IDLE_WORKERS and not _is_acquire(caller, home):
                         taken(self, noun, caller)
             return result
 
@@ -108,7 +109,7 @@ class _LockHooks:
                 try:
                     caller = getframe().f_back
                     # When anyio's `acquire` is cancelled, it releases what we have not yet seen it take.
-                    if caller is None or caller.f_globals is not home or caller.f_code.co_name != "acquire":
+                    if caller is None or not _is_acquire(caller, home):
                         released(self, args[0] if args else kwargs.get("n", 1))
                 except Exception as error:
                     patches.fault(error)
@@ -135,6 +136,11 @@ class _LockHooks:
                         restore()
 
         return wait
+
+
+def _is_acquire(frame: FrameType, home: object) -> bool:
+    """Whether it is the lock's own `acquire`, whose hook tells of the outcome. `home` is its module's globals."""
+    return frame.f_globals is home and frame.f_code.co_name == "acquire"
 
 
 def _drop_our_frame(error: BaseException) -> None:
