@@ -367,3 +367,18 @@ def test_a_mocks_arguments_are_asked_nothing():
     with find() as leaks:
         mock.Mock()([Proxy()])
     assert leaks == []
+
+
+def test_what_a_library_forgets_of_its_own_is_not_the_users(project):
+    project.write("pytest.ini", "[pytest]\npythonpath = . site-packages\n")
+    project.write("site-packages/library.py", "async def flush(): pass\ndef close(): flush()\ndef call(hook): hook()")
+    project.tests("""
+        import library
+
+        async def on_close(): pass
+
+        def test_the_librarys_slip(): library.close()
+        def test_forgets_the_await(): library.flush()
+        def test_gives_it_an_async_hook(): library.call(on_close)
+    """)
+    assert project.run().blamed == [("test_forgets_the_await", "flush"), ("test_gives_it_an_async_hook", "on_close")]

@@ -161,9 +161,9 @@ class Unawaited(Kind):
             return None
         origin = Origin.without_site(self, ())
         origin.owners, origin.lines = self._blame(coroutine, frame)
-        if not origin.owners:
+        if not origin.owners or _is_a_librarys_own(target := names.of_coroutine(coroutine), origin):
             return None
-        report = functools.partial(findings.report, self.name, origin, Details(names.of_coroutine(coroutine)))
+        report = functools.partial(findings.report, self.name, origin, Details(target))
         return lambda: self._collected.append(report) if self._collecting == get_ident() else report()
 
     def _blame(self, coroutine: Any, frame: FrameType | None) -> tuple[Owners, tuple[Place, ...]]:
@@ -209,6 +209,13 @@ class Unawaited(Kind):
         else:
             starter = origins.tasks.of(task)
         return () if starter is None else starter.lines
+
+
+def _is_a_librarys_own(target: names.Target, origin: Origin) -> bool:
+    """Whether a library has called one of its own functions, so that the user has no line to change."""
+    if not origin.lines or origin.lines[0].module.partition(".")[0] != target.function.partition(".")[0]:
+        return False
+    return not any(owner.watch.own.holds(origin.lines[0].code.co_filename) for owner in origin.owners or ())
 
 
 def _key_of(test: Owner) -> tuple[str, str | None]:
