@@ -107,11 +107,10 @@ def test_a_renamed_private_name_never_surfaces_in_the_users_call(project):
     project.write(
         "early.py",
         """
-        import asyncio, importlib.machinery as machinery
+        import asyncio, importlib.machinery as machinery, re
 
         def renaming(loader, name):
-            source = loader.get_source(name).replace("main_task_o", "result_o")
-            return compile(source.replace(".main_task", ".first").replace(" main_task:", " first:"), name, "exec")
+            return compile(re.sub(r"\\bmain_task\\b", "first", loader.get_source(name)), name, "exec")
 
         Loader, original = machinery.SourceFileLoader, machinery.SourceFileLoader.get_code
         Loader.get_code = lambda self, name: (renaming if name == "trio._core._run" else original)(self, name)

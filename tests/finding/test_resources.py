@@ -232,6 +232,7 @@ def test_which_loops_are_findings(project):
             kept.append(loop := asyncio.new_event_loop())
             asyncio.set_event_loop(loop)
             await asyncio.to_thread(loop.run_until_complete, asyncio.sleep(0))
+            asyncio.set_event_loop(asyncio.get_running_loop())  # an old pytest-asyncio closes the one that is set
     """)
     (leak,) = project.run().leaks
     assert (leak["origin"]["function"], leak["likely_fix"]) == ("test_it.test_made_in_a_task", "loop.close()")

@@ -87,7 +87,7 @@ def test_a_block_says_what_who_where_and_what_to_do(project):
 def test_ten_leaks_are_each_described_once_in_150_lines(project, flags, env):
     project.write("app.py", "".join(SERVICE.format(number) for number in range(10)))
     project.tests("import app\n" + "".join(f"async def test_{n}(): app.Service{n}().start()\n" for n in range(10)))
-    result = project.run(*flags, "-o", "asyncio_default_fixture_loop_scope=function", env=env)
+    result = project.run(*flags, "--show-capture=no", "-o", "asyncio_default_fixture_loop_scope=function", env=env)
     assert len(result.output.splitlines()) <= 150
     assert [result.output.count(f"create_task(self.work{n}())") for n in range(10)] == [1] * 10
     assert all("create_task(self.work" in case.find("error").text for case in result.cases)
