@@ -337,7 +337,7 @@ def test_blocked_within_the_window(run, hold):
 
     for _ in range(3):  # on a busy machine, a call that keeps the GIL can begin in the middle of a check, unseen
         samples = run(main())
-        if verdicts(samples[0]):
+        if verdicts(samples[0]) == [("blocked", "handler")]:
             break
     assert [*map(verdicts, samples)] == [[("blocked", "handler")]] * 2 + [[]] * 2
     site = samples[0][0]

@@ -120,15 +120,15 @@ class _TimerPulse(_Pulse):
         return (loop := self.loop()) is None or bool(loop.is_closed())
 
     def check(self) -> float:
-        now, cpu, loop = Real.clock(), self._cpu_since_last_call(), self.loop()
+        if (loop := self.loop()) is not None and loop.is_running() and not self._is_set:
+            self._is_set = True
+            self._schedule(self._beat)  # first, since it lets go of the GIL and a step may then keep that
+        now, cpu = Real.clock(), self._cpu_since_last_call()
         previous_check, self._checked_at = self._checked_at, now
         if loop is None or not loop.is_running():
             self.end_step()
             self._beat_at = now
             return (_OVERDUE - 1) * self._period
-        if not self._is_set:
-            self._is_set = True
-            self._schedule(self._beat)
         is_overdue = now - self._beat_at >= (_OVERDUE - 1) * self._period
         identity, stack = _running_step(loop, self._thread) if is_overdue else ((), [])
         earlier = self.step
@@ -138,7 +138,7 @@ class _TimerPulse(_Pulse):
         if stack and (self._has_beaten or not _is_importing(stack)):
             if self.step is None:
                 # A compiled call that keeps the GIL keeps this thread out too. It shows in the loop thread's CPU time.
-                kept_out = now - previous_check if cpu > (now - previous_check) / 10 else 0
+                kept_out = now - previous_check if cpu > (now - previous_check) / 10 and _may_keep_gil(stack) else 0
                 earliest = previous_check if earlier is not None else now - kept_out - (_OVERDUE + 1) * self._period
                 self.step = SeenStep(self._pinned(loop, identity), max(self._beat_at, earliest))
             self._log.observe(self.step, stack, now)
@@ -238,6 +238,11 @@ def _running_step(loop: Any, thread: int | None) -> tuple[tuple[int, ...], list[
         stack = [*caller, *stack] if caller and caller[0].module == "asyncio.events" else []  # a compiled callback
     # uvloop runs timers and readers without its queue, so these are told apart by their frames.
     return (head, id(task), id(frames[start]) if task is None and frames[start:] else 0), stack
+
+
+def _may_keep_gil(stack: list[Place]) -> bool:
+    """False for the loop's own callbacks, in which a late check finds it. One frame alone runs a compiled callback."""
+    return len(stack) == 1 or any(place.role == USER for place in stack)
 
 
 def _is_importing(stack: list[Place]) -> bool:
