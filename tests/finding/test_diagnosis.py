@@ -143,6 +143,7 @@ def test_the_likely_fix_is_found_without_running_the_users_code(project):
                 trap()
 
         async def test_it():
+            __import__("atexit").register(int)  # then each thread's owner is looked for among what the hooks hold
             Pump().start(), Spooler().start()
             for owner in (Touchy(), Closable()):
                 kept.append(asyncio.create_task(owner.poll()))

@@ -28,5 +28,5 @@ class ExitHooks:
     def would_stop(thread: object, reach: set[int]) -> bool:
         """Whether a hook has the thread, its owner or an event that it was given. Python joins a non-daemon first."""
         events = [each for each in hooks.arguments_of(thread) if names.is_a(each, hooks.Event)]
-        parts = [thread, hooks.target_of(thread).bound_to or thread, *events]
-        return hooks.is_daemon(thread) and any(id(part) in reach for part in parts)
+        parts = [thread, hooks.target_of(thread).bound_to, *events]
+        return hooks.is_daemon(thread) and any(id(part) in reach for part in parts if part is not None)
