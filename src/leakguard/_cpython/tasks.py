@@ -182,7 +182,8 @@ def everywhere() -> list[Task[Any]]:
     if sys.version_info >= (3, 14):  # its registry can only be read one loop at a time
         return [each for each in gc.get_objects() if is_task(each)]
     registry: set[weakref.ref[Any]] = _INTERNALS[_REGISTRY].data
-    return [task for ref in registry.copy() if (task := ref())] + list(_INTERNALS.get("_eager_tasks", ()))
+    alive = [task for ref in registry.copy() if (task := ref()) is not None]
+    return alive + list(_INTERNALS.get("_eager_tasks", ()))
 
 
 def unfinished_on(loop: Any) -> list[Task[Any]]:
