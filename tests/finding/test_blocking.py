@@ -35,8 +35,10 @@ APP = """
     def crunch(seconds=0.25):
         until = time.thread_time() + seconds
         while time.thread_time() < until:
-            sum(range(100_000))
-            os.urandom(1)  # releases the GIL for an instant
+            pause = time.thread_time() + 0.01
+            while time.thread_time() < pause:
+                sum(range(10_000))
+            os.urandom(1)  # releases the GIL for an instant. More often than every 5 ms, it can starve the watchdog.
 
     async def log_in(seconds=0.25):
         hash_password(seconds)
