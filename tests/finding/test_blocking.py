@@ -593,14 +593,14 @@ def test_a_long_call_in_the_first_step_though_the_watchdog_is_slow_to_start(monk
 
     text = "a" * scan()
     monkeypatch.setattr(Watchdog, "_pause", slowly)
-    # The block is always found. Its line is withheld if a busy machine has kept the watchdog from sampling at once.
-    for _ in range(5):
+    # Now and then the call begins in the middle of a sample. The manual says that it is then missed, or has no line.
+    for _ in range(8):
         delays[:] = [0.05]
         with find() as leaks:
             run(main())
-        (leak,) = leaks
-        if leak.stack:
+        if leaks and leaks[0].stack:
             break
+    (leak,) = leaks
     assert [frame.function for frame in leak.stack[1:]] == [f"re.{re.match.__name__}"]
 
 
