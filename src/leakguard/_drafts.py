@@ -39,12 +39,12 @@ def draft(leaks: list[Leak], record: Record) -> Entry:
     """An entry for leaks that share a subject."""
     subject = Subject.of(leaks[0])
     matchers = {key: _printable(value, "*") for key, value in subject._asdict().items() if value is not None}
-    sites = sorted({_describe(site) for site in {run[0].origin or run[0].created_by for run in alike(leaks)} if site})
-    verb = (leaks[0]._info.start or "started").split()[0].capitalize()
-    reason = f"{verb} by the test runner, or by code that left no line."
     if subject.kind in TRIAL_KINDS:
         is_repeated = subject.kind == "cancellation" and record.repeated
         return Entry(matchers, f"Found by a {subject.kind} trial.", max=len(leaks), repeated=is_repeated)
+    sites = sorted({_describe(site) for site in {run[0].origin or run[0].created_by for run in alike(leaks)} if site})
+    verb = (leaks[0]._info.start or "started").split()[0].capitalize()
+    reason = f"{verb} by the test runner, or by code that left no line."
     if sites:
         reason = f"{verb} by {', '.join(sites[:2])}{' and others' if sites[2:] else ''}."
     if any(map(subject.covers, record.passing)):

@@ -12,9 +12,10 @@ from leakguard._cpython.places import module_of, variables
 
 BACKEND = "anyio._backends._asyncio"
 WORKER = f"{BACKEND}.WorkerThread.run"
+TO_THREAD = "AsyncIOBackend.run_sync_in_worker_thread"
 
 
-def is_workers(frame: FrameType) -> bool:
+def is_worker_frame(frame: FrameType) -> bool:
     return frame.f_code.co_qualname.startswith("WorkerThread.") and module_of(frame) == BACKEND
 
 
@@ -25,10 +26,11 @@ def is_busy(worker: object) -> bool:
 
 def job_in(frames: Iterable[FrameType]) -> Mapping[str, Any]:
     """The `func`, `context` and `future` of the job that a worker is running. Empty if it has none."""
-    return next((known for frame in frames if is_workers(frame) and "func" in (known := dict(variables(frame)))), {})
+    scopes = (dict(variables(frame)) for frame in frames if is_worker_frame(frame))
+    return next((scope for scope in scopes if "func" in scope), {})
 
 
 def job_awaited_in(frames: Iterable[FrameType]) -> Any:
     """The future of the job that a task has handed to a worker, if any."""
-    calls = (frame for frame in frames if frame.f_code.co_qualname == "AsyncIOBackend.run_sync_in_worker_thread")
+    calls = (frame for frame in frames if frame.f_code.co_qualname == TO_THREAD)
     return next((variables(frame).get("future") for frame in calls), None)

@@ -4,7 +4,7 @@ import _asyncio
 import asyncio
 from collections.abc import Callable
 
-from leakguard._cpython.patches import Function, Patches, stand_in
+from leakguard._cpython.patches import Function, Patches, make_patch
 from leakguard._cpython.tasks import _Unlocked
 
 
@@ -27,6 +27,6 @@ def wrap_futures(patches: Patches, name: str, make: Callable[[Function], Functio
 
 
 def _wrap(patches: Patches, cls: type, name: str, make: Callable[[Function], Function]) -> None:
-    wrapper = stand_in(cls, name, make)
+    wrapper = make_patch(cls, name, make)
     wrapper.__module__ = cls.__module__  # a compiled method has none to copy, and pickle needs it
     patches.put(_Unlocked(cls), name, wrapper)

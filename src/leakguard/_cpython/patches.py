@@ -33,7 +33,7 @@ class Patches:
 
     def wrap(self, owner: object, name: str, make: Callable[[Function], Function]) -> None:
         """Replace a function by `make(original)`, which must pass straight through once we are inactive."""
-        self.put(owner, name, stand_in(owner, name, make))
+        self.put(owner, name, make_patch(owner, name, make))
 
     def before(self, owner: object, name: str, hook: Function) -> None:
         """Call `hook` with the first argument of each call, before the call."""
@@ -132,7 +132,7 @@ class Patches:
         return True
 
 
-def stand_in(owner: object, name: str, make: Callable[[Function], Function]) -> Any:
+def make_patch(owner: object, name: str, make: Callable[[Function], Function]) -> Any:
     """`make(original)`, to be stored in the original's place. It binds as that does.
 
     A library may change a private function in any release. If the user's calls would then fail, this raises TypeError.

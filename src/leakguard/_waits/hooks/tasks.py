@@ -180,7 +180,7 @@ def _awaited_in(inner: list[Any], chain: list[Any]) -> tuple[Any, ...]:
             return tuple(children)
         if name in _AS_COMPLETED:
             return _unfinished(each for held in chain for value in values_of(held) for each in completing_in(value))
-        if name == "AsyncIOBackend.run_sync_in_worker_thread" and (workers := _workers_for(coroutine)):
+        if name == anyio.TO_THREAD and (workers := _workers_for(coroutine)):
             return workers
     values = values_of(inner[-1]) if function in _AWAITERS else []
     if function == "_wait":

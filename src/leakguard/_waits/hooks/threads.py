@@ -172,7 +172,7 @@ def wait_of(ident: int, frames: list[FrameType]) -> CurrentWait:
 def _stays(ident: int | None) -> bool:
     """Whether the thread is running, and is none of the workers that anyio and trio retire once they are idle."""
     frames = stacks.of_thread(ident) if ident is not None else []
-    return bool(frames) and not any(anyio.is_workers(frame) or _is(frame, *_TRIO_WORKER) for frame in frames)
+    return bool(frames) and not any(anyio.is_worker_frame(frame) or _is(frame, *_TRIO_WORKER) for frame in frames)
 
 
 def _polled_by(frames: list[FrameType]) -> Any:
@@ -188,8 +188,8 @@ def _on_condition(frames: list[FrameType]) -> CurrentWait:
     known = dict(variables(frames[-1]))
     token = known.get("waiter")
     waiters = names.stored(known.get("self"), "_waiters") or ()
-    # At its timeout, an idle worker of anyio's only retires.
-    is_untimed = known.get("timeout", 0) is None or (any(map(anyio.is_workers, frames)) and not anyio.job_in(frames))
+    is_idle_worker = any(map(anyio.is_worker_frame, frames)) and not anyio.job_in(frames)
+    is_untimed = known.get("timeout", 0) is None or is_idle_worker  # at its timeout, that only retires
     is_blocked = is_untimed and any(each is token for each in [*waiters])
     found = CurrentWait(wait.CONDITION, known.get("self"), token, (), is_blocked)
     for frame in reversed(frames[:-1]):
