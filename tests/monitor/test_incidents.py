@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import gc
 import inspect
 import json
 import os
@@ -42,6 +43,12 @@ def verdicts(sites):
 
 def source(frame):
     return inspect.getsource(inspect.getmodule(source)).splitlines()[frame.line - 1].strip()
+
+
+@pytest.fixture(autouse=True)
+def no_garbage():
+    """A monitor sees the whole process, and so any crashed task that an earlier test has left in a cycle."""
+    gc.collect()
 
 
 @pytest.fixture
